@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Another machine may need another torch: make demo CONSTRAINTS=
+CONSTRAINTS ?= -c tested-versions.txt
+
+.PHONY: demo test lint bench install
+
+demo: install
+	$(BIN)/avalanche-dgp demo
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m experiments.speed $(ARGS)
+
+install: .venv/installed
+
+.venv/installed: setup.cfg pyproject.toml tested-versions.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(CONSTRAINTS) -e ".[dev,gem]"
+	touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from avalanche_dgp.cli import main
+
+sys.exit(main())

@@ -1,0 +1,7 @@
+"""Attacks. Each is a callable `(forward, x, y) -> x_adv`, where `forward` returns logits."""
+
+from avalanche_dgp.attacks.autoattack import AutoAttack
+from avalanche_dgp.attacks.base import Attack, Normalized
+from avalanche_dgp.attacks.gradient import FGSM, PGD
+
+__all__ = ["FGSM", "PGD", "Attack", "AutoAttack", "Normalized"]

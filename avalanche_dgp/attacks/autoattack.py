@@ -1,0 +1,111 @@
+"""AutoAttack (Croce and Hein 2020), through the `pyautoattack` package."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avalanche_dgp.attacks.base import BoundedAttack, Forward
+from avalanche_dgp.attacks.gradient import no_gradient_error
+from avalanche_dgp.core import options
+from avalanche_dgp.core.isolation import private_randomness
+
+_ENSEMBLES = {"standard": ["apgd-ce", "apgd-t", "fab-t", "square"], "quick": ["apgd-ce", "apgd-t"]}
+_DLR_CLASSES = 4
+_SQUARE_MIN_SIDE = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoAttack(BoundedAttack):
+    """`version="standard"` is the authors' ensemble; `"quick"` is its two APGD attacks."""
+
+    version: str = "standard"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.choice("version", self.version, list(_ENSEMBLES))
+        options.whole("seed", self.seed, low=0)
+
+    def perturb(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
+        from pyautoattack import AutoAttack as Ensemble
+
+        low, span = self.bounds[0], self.bounds[1] - self.bounds[0]
+
+        def from_images(images: Tensor) -> Tensor:
+            flat = images.flatten(1)[:, : x[0].numel()]
+            unit = flat.reshape(-1, *x.shape[1:]).to(x.dtype)
+            return unit if (low, span) == (0, 1) else unit * span + low
+
+        def logits(images: Tensor) -> Tensor:
+            inputs = from_images(images)
+            wants_gradient = torch.is_grad_enabled() and inputs.requires_grad
+            output = (
+                _InputGradientOnly.apply(inputs, forward) if wants_gradient else forward(inputs)
+            )
+            return _with_spare_classes(output.float())
+
+        tracer = sys.gettrace()  # AutoAttack clears it, which stops debuggers and coverage
+        try:
+            with private_randomness("autoattack", self.seed), torch.no_grad():
+                n_classes = forward(x[:2]).shape[1]
+                ensemble = Ensemble(
+                    logits,
+                    eps=self.eps / span,
+                    norm={"linf": "Linf", "l2": "L2"}[self.norm],
+                    seed=self.seed,
+                    device=x.device,
+                    version="standard",
+                )
+                ensemble.attacks_to_run = _ENSEMBLES[self.version]
+                ensemble.apgd_targeted.n_target_classes = min(9, n_classes - 1)
+                ensemble.fab.n_target_classes = min(9, n_classes - 1)
+                images = _as_images((x - low) / span)
+                found, _ = ensemble.run_standard_evaluation(images, y, batch_size=len(x))
+        finally:
+            sys.settrace(tracer)
+        return from_images(found).clamp(*self.bounds)
+
+
+class _InputGradientOnly(torch.autograd.Function):
+    """FAB calls `backward()`, which would otherwise write into the model's `.grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Forward) -> Tensor:
+        with torch.enable_grad():
+            ctx.x = x.detach().requires_grad_()
+            ctx.output = forward(ctx.x)
+        if not ctx.output.requires_grad:
+            raise no_gradient_error()
+        return ctx.output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (gradient,) = torch.autograd.grad(
+            ctx.output, ctx.x, upstream, retain_graph=True, allow_unused=True
+        )
+        if gradient is None:
+            raise no_gradient_error()
+        return gradient.contiguous(), None
+
+
+def _as_images(x: Tensor) -> Tensor:
+    """Other shapes are laid out in a square, filled up with pixels that the model never sees."""
+    if x.ndim == 4 and min(x.shape[2:]) >= _SQUARE_MIN_SIDE:
+        return x.float().contiguous()
+    side = max(_SQUARE_MIN_SIDE, math.ceil(math.sqrt(x[0].numel())))
+    flat = F.pad(x.flatten(1).float(), (0, side**2 - x[0].numel()), value=0.5)
+    return flat.view(-1, 1, side, side)
+
+
+def _with_spare_classes(logits: Tensor) -> Tensor:
+    """The targeted DLR loss reads four logits. The spare ones never win and are never targets."""
+    missing = _DLR_CLASSES - logits.shape[1]
+    if missing <= 0:
+        return logits
+    lowest = logits.detach().amin(1, keepdim=True)
+    return torch.cat([logits, (lowest - lowest.abs() - 100).expand(-1, missing)], dim=1)

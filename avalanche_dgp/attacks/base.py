@@ -1,0 +1,112 @@
+"""What all attacks share: a budget in pixels, and the check that the input is in pixels too."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from avalanche_dgp.core import options
+from avalanche_dgp.errors import DataError, OptionError
+
+Forward = Callable[[Tensor], Tensor]
+Attack = Callable[[Forward, Tensor, Tensor], Tensor]
+PerChannel = float | Sequence[float] | Tensor
+
+_NORM_SPELLINGS = {"linf": "linf", "inf": "linf", "l2": "l2", "2": "l2"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoundedAttack:
+    """Searches within `eps` of each input, and never outside `bounds`."""
+
+    eps: float
+    norm: str = "linf"
+    bounds: tuple[float, float] = (0.0, 1.0)
+
+    def __post_init__(self) -> None:
+        norm = str(self.norm).lower()
+        options.choice("norm", _NORM_SPELLINGS.get(norm, norm), ("linf", "l2"))
+        object.__setattr__(self, "norm", _NORM_SPELLINGS[norm])
+        options.number("eps", self.eps)
+        if len(self.bounds) != 2 or not -math.inf < self.bounds[0] < self.bounds[1] < math.inf:
+            raise OptionError(f"bounds must be finite (lowest, highest), not {self.bounds!r}.")
+        if self.norm == "linf" and self.eps > self.bounds[1] - self.bounds[0]:
+            raise OptionError(
+                f"eps={self.eps:g} is more than the whole range {self.bounds}. "
+                f"For {self.eps:g} grey levels, write eps={self.eps:g}/255."
+            )
+
+    def __call__(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
+        if len(x) == 0:
+            return x.detach().clone()
+        self.check_input(x)
+        x = x.detach().clamp(*self.bounds)
+        return x if self.eps == 0 else self.perturb(forward, x, y)
+
+    def perturb(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def check_input(self, x: Tensor) -> None:
+        if not x.is_floating_point():
+            raise DataError(f"Attacks need floating-point input, not {x.dtype}. Divide by 255.")
+        low, high = self.bounds
+        smallest, largest = (float(value) for value in x.detach().aminmax())
+        if not math.isfinite(smallest + largest):
+            raise DataError("The input holds NaN or infinite values. Check the data's transforms.")
+        slack = 1e-5 * (high - low)  # undoing a normalisation leaves round-off
+        if smallest < low - slack or largest > high + slack:
+            raise DataError(
+                f"The input spans [{smallest:.3g}, {largest:.3g}], outside the attack's bounds "
+                f"[{low:g}, {high:g}], so eps would not be in pixels. If the data is normalised, "
+                "as in Avalanche's classic benchmarks, give its mean= and std= to the metric or "
+                "plugin (MNIST: mean=0.1307, std=0.3081). If it has another range, give the "
+                "attack bounds=(lowest, highest)."
+            )
+
+
+class Normalized:
+    """Runs an attack in pixels on data that was normalised as (pixels − mean) / std."""
+
+    def __init__(self, attack: Attack, *, mean: PerChannel, std: PerChannel) -> None:
+        self.attack = attack
+        self.mean = torch.as_tensor(mean, dtype=torch.float64).flatten()
+        self.std = torch.as_tensor(std, dtype=torch.float64).flatten()
+        if not (self.mean.isfinite().all() and self.std.isfinite().all() and (self.std > 0).all()):
+            raise OptionError(f"mean must be finite and std above 0, not {mean!r} and {std!r}.")
+
+    def __call__(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
+        mean, std = self._shaped(self.mean, x), self._shaped(self.std, x)
+        pixels = self.attack(lambda z: forward((z - mean) / std), x * std + mean, y)
+        return (pixels - mean) / std
+
+    def to_pixels(self, x: Tensor) -> Tensor:
+        return x * self._shaped(self.std, x) + self._shaped(self.mean, x)
+
+    @staticmethod
+    def _shaped(values: Tensor, x: Tensor) -> Tensor:
+        if len(values) not in (1, x.shape[1]):
+            raise OptionError(
+                f"mean and std have {len(values)} values, but the input has the shape "
+                f"{list(x.shape)}. Give one value, or one per channel."
+            )
+        return values.to(x).view(-1, *[1] * (x.ndim - 2))
+
+
+def in_pixels(attack: Attack, mean: PerChannel | None, std: PerChannel | None) -> Attack:
+    if not callable(attack):
+        raise OptionError(f"An attack is a callable such as FGSM(eps=8/255), not {attack!r}.")
+    if mean is None and std is None:
+        return attack
+    if mean is None or std is None:
+        raise OptionError("Give both mean and std, or neither.")
+    return Normalized(attack, mean=mean, std=std)
+
+
+def check_input(attack: Attack, x: Tensor) -> None:
+    """Raise what the attack would raise for this input, if it is one of ours."""
+    if isinstance(attack, Normalized):
+        check_input(attack.attack, attack.to_pixels(x))
+    elif isinstance(attack, BoundedAttack):
+        attack.check_input(x)

@@ -1,0 +1,124 @@
+"""Permuted, rotated and split streams. With one seed, a shorter stream starts the longer one."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, Unpack
+
+import torch
+from avalanche.benchmarks import CLScenario, benchmark_from_datasets
+from torch import Tensor
+from torchvision.transforms.functional import rotate
+
+from avalanche_dgp.benchmarks.images import ImageData, Images, hold_out
+from avalanche_dgp.benchmarks.task_dataset import TaskDataset
+from avalanche_dgp.core import options
+from avalanche_dgp.core.isolation import generator
+from avalanche_dgp.errors import DataError, OptionError
+
+
+class StreamOptions(TypedDict, total=False):
+    """`validation` moves this share of the training data to a `valid_stream`. `train_samples`
+    caps each task's training data. `train_transform` augments each training image."""
+
+    validation: float
+    train_samples: int | None
+    train_transform: Callable[[Tensor], Any] | None
+
+
+def permuted_benchmark(
+    data: ImageData, n_tasks: int, *, seed: int = 0, **stream: Unpack[StreamOptions]
+) -> CLScenario:
+    """Each task, the first included, shuffles the pixel positions in its own way."""
+    n_pixels = math.prod(data.input_shape[1:])
+    orders = [
+        torch.randperm(n_pixels, generator=generator("permutation", seed, task))
+        for task in range(options.whole("n_tasks", n_tasks))
+    ]
+    return _benchmark(data, [(range(len(data.classes)), order) for order in orders], seed, **stream)
+
+
+def rotation_angle(seed: int, task: int) -> int:
+    return int(torch.randint(-180, 181, (), generator=generator("rotation", seed, task)))
+
+
+def rotated_benchmark(
+    data: ImageData, n_tasks: int, *, seed: int = 0, **stream: Unpack[StreamOptions]
+) -> CLScenario:
+    """Each task turns the images by whole degrees in [−180, 180], to the nearest pixel."""
+    _, height, width = data.input_shape
+    if min(height, width) < 2:
+        raise DataError("Flat inputs cannot be rotated. Save them as [n, height, width].")
+    positions = torch.arange(1.0, height * width + 1, dtype=torch.float64).view(1, height, width)
+    turns = [
+        rotate(positions, rotation_angle(seed, task)).flatten().long() - 1
+        for task in range(options.whole("n_tasks", n_tasks))
+    ]
+    return _benchmark(data, [(range(len(data.classes)), turn) for turn in turns], seed, **stream)
+
+
+def split_benchmark(
+    data: ImageData,
+    n_tasks: int,
+    *,
+    classes_per_task: int | None = None,
+    seed: int = 0,
+    **stream: Unpack[StreamOptions],
+) -> CLScenario:
+    """Each task has its own random classes, labelled from 0."""
+    n_classes, n_tasks = len(data.classes), options.whole("n_tasks", n_tasks)
+    if classes_per_task is None:
+        if n_classes % n_tasks or n_classes < 2 * n_tasks:
+            raise OptionError(
+                f"{n_classes} classes do not divide into {n_tasks} tasks of two or more. "
+                "Change n_tasks, or set classes_per_task to leave some classes out."
+            )
+        classes_per_task = n_classes // n_tasks
+    if n_tasks * options.whole("classes_per_task", classes_per_task, low=2) > n_classes:
+        raise OptionError(
+            f"{n_tasks} tasks of {classes_per_task} classes need more than the data's {n_classes} "
+            "classes. Lower n_tasks or classes_per_task."
+        )
+    groups = torch.randperm(n_classes, generator=generator("classes", seed)).split(classes_per_task)
+    return _benchmark(data, [(group.tolist(), None) for group in groups[:n_tasks]], seed, **stream)
+
+
+def _benchmark(
+    data: ImageData,
+    tasks: Sequence[tuple[Sequence[int], Tensor | None]],
+    seed: int,
+    *,
+    validation: float = 0.0,
+    train_samples: int | None = None,
+    train_transform: Callable[[Tensor], Any] | None = None,
+) -> CLScenario:
+    parts: dict[str, tuple[Images, Tensor]] = {
+        "train": (data.train, torch.arange(len(data.train.y))),
+        "test": (data.test, torch.arange(len(data.test.y))),
+    }
+    if options.number("validation", validation, high=0.9):
+        kept, held = hold_out(data.train.y, validation, "validation")
+        parts |= {"train": (data.train, kept), "valid": (data.train, held)}
+    streams: dict[str, list[Any]] = {name: [] for name in parts}
+    for task, (classes, pixel_sources) in enumerate(tasks):
+        relabel = torch.full((len(data.classes),), -1)
+        relabel[list(classes)] = torch.arange(len(classes))
+        for name, (images, candidates) in parts.items():
+            indices = candidates[relabel[images.y[candidates]] >= 0]
+            if name == "train" and train_samples is not None:
+                order = torch.randperm(len(indices), generator=generator("cap", seed, task))
+                indices = indices[order[: options.whole("train_samples", train_samples)]]
+            if len(indices) == 0:
+                raise DataError(f"Task {task} has no {name} samples. Give each class more images.")
+            dataset = TaskDataset(
+                images.x, indices, relabel[images.y[indices]], task, pixel_sources
+            )
+            streams[name].append(
+                dataset.for_avalanche(train_transform if name == "train" else None)
+            )
+    benchmark = benchmark_from_datasets(**streams)
+    for stream in benchmark.streams.values():
+        for task, (experience, (classes, _)) in enumerate(zip(stream, tasks, strict=True)):
+            experience.task_label, experience.task_labels = task, [task]
+            experience.classes_in_this_experience = list(range(len(classes)))
+            experience.original_classes = list(classes)
+    return benchmark

@@ -1,0 +1,1 @@
+"""The mathematics of projection, on torch alone."""

@@ -1,0 +1,136 @@
+"""Runs a model on samples and accumulates what each layer sees, with its derivatives."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from avalanche_dgp.core.isolation import generator
+from avalanche_dgp.core.layers import LinearMap
+from avalanche_dgp.core.moments import LayerMoments, Moment
+from avalanche_dgp.errors import IncompatibleError, LayerTooWideError
+
+Forward = Callable[[Tensor], Any]
+JACOBIAN_MODES = ("sum", "exact", "random")
+RANDOM_DIRECTIONS = 4
+# Decomposing a moment takes it, its residual, the eigenvectors and LAPACK's work space.
+_COPIES_IN_DECOMPOSITION = 6
+
+
+def input_directions(x: Tensor, mode: str | None, seeds: Sequence[object]) -> Iterator[Tensor]:
+    """The directions to differentiate along. Each sample has a seed, so batching is immaterial."""
+    if mode == "sum":
+        yield torch.ones_like(x)
+    elif mode == "exact":
+        for feature in range(x[0].numel()):
+            direction = x.new_zeros(len(x), x[0].numel())
+            direction[:, feature] = 1
+            yield direction.view(x.shape)
+    elif mode == "random":
+        shape = (RANDOM_DIRECTIONS, *x.shape[1:])
+        bits = [torch.randint(2, shape, generator=generator(seed)) for seed in seeds]
+        yield from (2 * torch.stack(bits, dim=1) - 1).to(x)
+
+
+class Collector:
+    """`moments` has an entry for each layer that the model has called."""
+
+    def __init__(self, layers: Sequence[LinearMap]) -> None:
+        self.layers = layers
+        self.moments: dict[str, LayerMoments] = {}
+        self._forward_mode = True
+
+    def observe(self, forward: Forward, x: Tensor, directions: Iterable[Tensor]) -> None:
+        with torch.no_grad(), self._tapping(self._add_inputs):
+            forward(x)
+        for direction in directions:
+            if not x.is_floating_point():
+                raise IncompatibleError(
+                    f"DGP differentiates by the input, which is {x.dtype} here. "
+                    "Give the model floating-point input, or use GPMPlugin."
+                )
+            for layer, rows in self._derivatives(forward, x, direction):
+                self._add(layer, self.moments[layer.name].derivatives, rows)
+
+    def _derivatives(
+        self, forward: Forward, x: Tensor, direction: Tensor
+    ) -> list[tuple[LinearMap, Tensor]]:
+        if self._forward_mode:
+            try:
+                return self._by_forward_mode(forward, x, direction)
+            except (NotImplementedError, RuntimeError):
+                # Some operators lack forward mode. Any other fault recurs below.
+                self._forward_mode = False
+        return self._by_double_backward(forward, x, direction)
+
+    def _by_forward_mode(
+        self, forward: Forward, x: Tensor, direction: Tensor
+    ) -> list[tuple[LinearMap, Tensor]]:
+        found = []
+
+        def keep(layer: LinearMap, rows: Tensor) -> None:
+            if (tangent := forward_ad.unpack_dual(rows).tangent) is not None:
+                found.append((layer, tangent.clone()))
+
+        with torch.no_grad(), forward_ad.dual_level(), self._tapping(keep):
+            forward(forward_ad.make_dual(x.clone(), direction.clone()))
+        return found
+
+    def _by_double_backward(
+        self, forward: Forward, x: Tensor, direction: Tensor
+    ) -> list[tuple[LinearMap, Tensor]]:
+        """J v is the derivative of (Jᵀu) · v by u."""
+        seen: list[tuple[LinearMap, Tensor]] = []
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            with self._tapping(lambda layer, rows: seen.append((layer, rows.clone()))):
+                forward(x.clone())
+            seen = [(layer, rows) for layer, rows in seen if rows.requires_grad]
+            if not seen:
+                return []
+            probes = [torch.zeros_like(rows, requires_grad=True) for _, rows in seen]
+            try:
+                pulled = torch.autograd.grad([r for _, r in seen], x, probes, create_graph=True)
+                tangents = torch.autograd.grad(pulled, probes, direction)
+            except RuntimeError as error:
+                raise IncompatibleError(
+                    "The model has an operation with neither a forward-mode nor a second "
+                    f"derivative, and DGP needs one ({error}). Replace it, or use GPMPlugin."
+                ) from error
+        return [(layer, tangent) for (layer, _), tangent in zip(seen, tangents, strict=True)]
+
+    def _add_inputs(self, layer: LinearMap, rows: Tensor) -> None:
+        if layer.name not in self.moments:
+            self.moments[layer.name] = LayerMoments(Moment(layer.width), Moment(layer.width))
+        self._add(layer, self.moments[layer.name].inputs, rows)
+
+    def _add(self, layer: LinearMap, moment: Moment, rows: Tensor) -> None:
+        if moment.n_rows < layer.width:
+            require_memory(layer, moment.n_rows + len(rows))
+        moment.add(rows)
+
+    @contextmanager
+    def _tapping(self, receive: Callable[[LinearMap, Tensor], None]) -> Iterator[None]:
+        def tap(layer: LinearMap, module: nn.Module, args: Any, kwargs: Any) -> None:
+            receive(layer, layer.rows(args, kwargs))
+
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hook = partial(tap, layer)
+                hooks.enter_context(layer.module.register_forward_pre_hook(hook, with_kwargs=True))
+            yield
+
+
+def require_memory(layer: LinearMap, n_rows: int) -> None:
+    needed = _COPIES_IN_DECOMPOSITION * 8 * layer.width * min(n_rows, layer.width)
+    if needed > 2**24 and needed > (free := psutil.virtual_memory().available):
+        raise LayerTooWideError(
+            f"Layer {layer.name!r} has {layer.width:,} inputs. Its subspace needs about "
+            f"{needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free. Lower n_samples, "
+            f"or pass freeze=[{layer.name!r}] to hold the layer still instead."
+        )

@@ -1,0 +1,1 @@
+"""Defences: ways to make each task robust while it is learnt."""

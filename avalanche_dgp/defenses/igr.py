@@ -1,0 +1,140 @@
+"""Input Gradient Regularization (Ross and Doshi-Velez 2018)."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor, nn
+
+from avalanche_dgp.core import options
+from avalanche_dgp.core.isolation import differentiable_attention
+from avalanche_dgp.defenses.compatibility import NO_EXTRA_LOSS
+from avalanche_dgp.errors import IncompatibleError, OptionError
+from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse, require_single
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+DEFAULT_WEIGHT = 1.0
+
+
+class IGRPlugin(Plugin):
+    """Adds `weight` times the batch mean of ‖∂ loss_i / ∂ x_i‖² to any strategy's loss.
+
+    loss_i is the strategy's criterion on sample i, so the penalty does not depend on the batch
+    size: the DGP paper's λ is `weight` times the batch size. `squared=False` takes the plain norm.
+    """
+
+    leaves_gradients_alone = True
+
+    def __init__(self, *, weight: float = DEFAULT_WEIGHT, squared: bool = True) -> None:
+        super().__init__()
+        self.weight = options.number("weight", weight)
+        self.squared = options.flag("squared", squared)
+        self._attention: ExitStack | None = None
+
+    def penalty(self, criterion: Criterion, output: Tensor, target: Tensor, x: Tensor) -> Tensor:
+        loss = criterion(output, target)
+        gradient = None
+        if x.requires_grad and loss.requires_grad:
+            (gradient,) = torch.autograd.grad(loss, x, create_graph=True, allow_unused=True)
+        if gradient is None:
+            raise IncompatibleError(
+                "IGR needs the gradient of the loss by the input, and there is none. Call "
+                "x.requires_grad_() before the forward pass, and see that neither the model nor "
+                "another plugin detaches the input."
+            )
+        # A mean has scaled each sample's gradient down by the batch size.
+        scale = 1 if getattr(criterion, "reduction", "mean") == "sum" else len(x)
+        if self.squared:
+            return gradient.square().sum() * (self.weight * scale**2 / len(x))
+        return gradient.flatten(1).norm(dim=1).sum() * (self.weight * scale / len(x))
+
+    def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        refuse(self, strategy, NO_EXTRA_LOSS)
+        require_single(self, strategy, IGRPlugin, "The penalty would count twice, so keep one.")
+
+    def before_forward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        if not strategy.mb_x.is_floating_point():
+            raise IncompatibleError(f"IGR needs floating-point input, not {strategy.mb_x.dtype}.")
+        strategy.mbatch[0] = strategy.mb_x.detach().requires_grad_()
+        if _replays_apart(strategy):
+            strategy.mb_buffer_x = strategy.mb_buffer_x.detach().requires_grad_()
+        if self._attention is None:
+            self._attention = ExitStack()
+            self._attention.enter_context(differentiable_attention())
+
+    def after_forward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        if self._attention is not None:
+            self._attention.close()
+            self._attention = None
+
+    def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        criterion = strategy._criterion
+        if isinstance(criterion, IGRLoss):
+            criterion = criterion.criterion
+        penalty = self.penalty(criterion, strategy.mb_output, strategy.mb_y, strategy.mb_x)
+        if _replays_apart(strategy):
+            replayed = strategy.mb_buffer_out, strategy.mb_buffer_y, strategy.mb_buffer_x
+            penalty = (penalty + self.penalty(criterion, *replayed)) / 2
+        strategy.loss = strategy.loss + penalty
+
+    def after_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        strategy.mbatch[0] = strategy.mb_x.detach()  # other plugins store it
+
+
+class IGRLoss(IGRPlugin):
+    """`criterion` (by default cross-entropy) plus the IGR penalty.
+
+    In a loop of your own, call `loss(model(x), y, x)` with `x.requires_grad_()`. As a strategy's
+    `criterion=` it finds the input by itself. It then answers a call without `x`, such as GEM's
+    or EWC's on their own batches, with the plain criterion.
+    """
+
+    def __init__(
+        self,
+        *,
+        weight: float = DEFAULT_WEIGHT,
+        squared: bool = True,
+        criterion: Criterion | None = None,
+    ) -> None:
+        super().__init__(weight=weight, squared=squared)
+        self.criterion: Criterion = nn.CrossEntropyLoss() if criterion is None else criterion
+        self.leaves_gradients_alone = type(self.criterion).__module__.startswith("torch.nn")
+        self._is_in_strategy = False
+
+    def __call__(self, output: Tensor, target: Tensor, x: Tensor | None = None) -> Tensor:
+        loss = self.criterion(output, target)
+        if x is not None:
+            return loss + self.penalty(self.criterion, output, target, x)
+        if loss.requires_grad and not self._is_in_strategy:
+            raise OptionError("IGRLoss needs the input too: call it as loss(model(x), y, x).")
+        return loss
+
+    def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        super().before_training(strategy, *args, **kwargs)
+        self._is_in_strategy = True
+
+
+class IGRStrategy(SupervisedTemplate):
+    """Trains on `IGRLoss`. Its other arguments are those of Avalanche's `Naive`."""
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        weight: float = DEFAULT_WEIGHT,
+        squared: bool = True,
+        criterion: Criterion | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(criterion, IGRLoss):
+            criterion = IGRLoss(weight=weight, squared=squared, criterion=criterion)
+        kwargs.setdefault("eval_mb_size", None)
+        super().__init__(model=model, optimizer=optimizer, criterion=criterion, **kwargs)
+
+
+def _replays_apart(strategy: Strategy) -> bool:
+    """ER_ACE and ER_AML keep the replayed batch out of `mb_x`."""
+    return hasattr(strategy, "mb_buffer_x") and getattr(strategy, "replay_loader", None) is not None

@@ -1,0 +1,1 @@
+"""The experiment bench: configs, runs, sweeps and reports."""

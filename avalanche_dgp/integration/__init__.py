@@ -1,0 +1,1 @@
+"""What plugins, defences and metrics all need to know about Avalanche."""

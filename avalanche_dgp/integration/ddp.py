@@ -1,0 +1,29 @@
+"""Keeps DistributedDataParallel in step with a model that grows."""
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from avalanche_dgp.integration.plugin import Strategy
+
+
+def synchronise_new_parameters(strategy: Strategy) -> None:
+    """DDP reduces only the parameters that it was built with, so build it again for new ones."""
+    wrapper = strategy.model
+    if isinstance(wrapper, DistributedDataParallel):
+        known = {id(p) for p in wrapper._module_parameters}
+        if any(id(p) not in known for p in wrapper.module.parameters()):
+            replace_model(strategy, wrapper.module)
+
+
+def replace_model(strategy: Strategy, model: nn.Module) -> None:
+    """Put `model` in the strategy, under DDP if the old one was. Rank 0's weights are sent out."""
+    old = strategy.model
+    if isinstance(old, DistributedDataParallel):
+        model = DistributedDataParallel(
+            model,
+            device_ids=old.device_ids,
+            process_group=old.process_group,
+            broadcast_buffers=old.broadcast_buffers,
+            find_unused_parameters=True,
+        )
+    strategy.model = model

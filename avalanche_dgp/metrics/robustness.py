@@ -1,0 +1,127 @@
+"""Counts the samples that a model gets right, clean and under attack."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_dgp.attacks.base import Attack, check_input
+from avalanche_dgp.core.distributed import from_all_ranks, own_share
+from avalanche_dgp.core.isolation import evaluating, private_randomness
+from avalanche_dgp.errors import DataError, DGPError, DivergenceError, IncompatibleError
+from avalanche_dgp.integration.batches import Samples, TaskBatch, random_subset, task_batches
+from avalanche_dgp.integration.model_access import ActiveLogits, local_model
+
+CLEAN, WORST = "clean", "worst"
+
+
+class Count(NamedTuple):
+    correct: int
+    total: int
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.total
+
+
+def measure_robustness(
+    model: nn.Module,
+    dataset: Samples,
+    attacks: Mapping[str, Attack],
+    *,
+    n_samples: int | Mapping[str, int | None] | None = None,
+    seed: int = 0,
+    batch_size: int = 256,
+) -> dict[str, Count]:
+    """Counts for "clean", for each attack, and for the "worst" case over the attacks.
+
+    A sample withstands an attack if it is right both before and after it. `n_samples` limits all
+    counts, or each by name, to the start of one seeded random order; "worst" is taken on the
+    samples that every attack saw. Under DDP, every rank must call this, and all get the sum.
+    """
+    if len(dataset) == 0:
+        raise DataError("There are no samples to evaluate. Leave this experience out.")
+    names = [CLEAN, *attacks]
+    given = n_samples if isinstance(n_samples, Mapping) else dict.fromkeys(names, n_samples)
+    limits = {name: min(given.get(name) or len(dataset), len(dataset)) for name in names}
+    order = random_subset(len(dataset), max(limits.values()), "evaluation", seed)
+    position = {index: place for place, index in enumerate(order)}
+    right = {name: torch.zeros(limit, dtype=torch.bool) for name, limit in limits.items()}
+    model, failure = local_model(model), None
+    device = next(model.parameters(), torch.empty(0)).device
+    try:
+        with _without_trace(model, seed):
+            for batch in task_batches(dataset, own_share(order), batch_size, device):
+                places = torch.tensor([position[index] for index in batch.indices])
+                _score(model, batch, places, attacks, right)
+    except DGPError as error:  # the other ranks would wait for this one for ever
+        failure = error
+    for error_of_rank, part in from_all_ranks((failure, right)):
+        if error_of_rank is not None:
+            raise error_of_rank
+        right = {name: right[name] | part[name] for name in names}
+    if attacks:
+        common = min(limits[name] for name in attacks)
+        right[WORST] = torch.stack([right[name][:common] for name in attacks]).all(0)
+    return {name: Count(int(mask.sum()), len(mask)) for name, mask in right.items()}
+
+
+def _score(
+    model: nn.Module,
+    batch: TaskBatch,
+    places: Tensor,
+    attacks: Mapping[str, Attack],
+    right: dict[str, Tensor],
+) -> None:
+    logits = ActiveLogits.find(model, batch.task, batch.x)
+    if len(logits.units) == 0:  # a head that is not trained yet gets nothing right
+        return
+    y = logits.labels(batch.y)
+    correct = _predict(logits, batch.x).eq(y).cpu()
+    for name, mask in right.items():
+        chosen = correct & (places < len(mask))
+        if name != CLEAN:
+            check_input(attacks[name], batch.x)
+        if name == CLEAN or len(logits.units) == 1 or not chosen.any():
+            mask[places[chosen]] = True
+            continue
+        x, labels = batch.x[chosen], y[chosen]
+        with torch.enable_grad():
+            adversarial = attacks[name](logits, x, labels)
+        if not isinstance(adversarial, Tensor) or adversarial.shape != x.shape:
+            raise IncompatibleError(
+                f"The attack {name!r} must return a tensor shaped like its input."
+            )
+        if not adversarial.isfinite().all():
+            raise DivergenceError(
+                f"The attack {name!r} returned NaN, so the model's input gradient is probably NaN. "
+                "Look for a square root, logarithm or division at zero in the model."
+            )
+        mask[places[chosen]] = _predict(logits, adversarial).eq(labels).cpu()
+
+
+@torch.no_grad()
+def _predict(logits: ActiveLogits, x: Tensor) -> Tensor:
+    output = logits(x)
+    if not output.isfinite().all():
+        raise DivergenceError(
+            "The model's output is NaN or infinite, so no accuracy can be given. Check the data "
+            "for NaN, or train again with a lower learning rate or IGR weight."
+        )
+    return output.argmax(1)
+
+
+@contextmanager
+def _without_trace(model: nn.Module, seed: int) -> Iterator[None]:
+    """Even an attack that calls `backward()` then leaves the gradients as they are."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        with evaluating(model), private_randomness("robustness", seed):
+            yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

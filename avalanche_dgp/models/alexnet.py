@@ -1,0 +1,63 @@
+"""The AlexNets of the DGP paper (appendix B.2) and of GPM."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import nn
+
+from avalanche_dgp.models.network import Network, feature_count, standardize
+
+_UNITS = 2048
+
+
+class AlexNet(Network):
+    """32, 64 and 128 filters with average pooling, two layers of 2048 units, and no biases."""
+
+    filters = (32, 64, 128)
+    pooling: type[nn.AvgPool2d | nn.MaxPool2d] = nn.AvgPool2d
+    batch_norm = False
+    default_first_layer = "fresh"
+
+    def __init__(
+        self,
+        *,
+        input_shape: Sequence[int] = (3, 32, 32),
+        n_classes: int = 10,
+        first_layer: str | None = None,
+        multi_head: bool = True,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> None:
+        layers: OrderedDict[str, nn.Module] = OrderedDict()
+        channels = (input_shape[0], *self.filters)
+        for i, (kernel, dropout) in enumerate([(4, 0.2), (3, 0.2), (2, 0.5)], start=1):
+            layers[f"conv{i}"] = nn.Conv2d(channels[i - 1], channels[i], kernel, bias=False)
+            if self.batch_norm:
+                layers[f"norm{i}"] = nn.BatchNorm2d(channels[i])
+            layers[f"relu{i}"] = nn.ReLU()
+            layers[f"dropout{i}"] = nn.Dropout(dropout)
+            layers[f"pool{i}"] = self.pooling(2)
+        layers["flatten"] = nn.Flatten()
+        for i, inputs in enumerate([feature_count(input_shape, *layers.values()), _UNITS], start=4):
+            layers[f"fc{i}"] = nn.Linear(inputs, _UNITS, bias=False)
+            if self.batch_norm:
+                layers[f"norm{i}"] = nn.BatchNorm1d(_UNITS)
+            layers[f"relu{i}"] = nn.ReLU()
+            layers[f"dropout{i}"] = nn.Dropout(0.5)
+        super().__init__(
+            prepare=standardize(mean, std),
+            first=layers.pop("conv1"),
+            body=nn.Sequential(layers),
+            head=nn.Linear(_UNITS, n_classes, bias=False),
+            first_layer=first_layer or self.default_first_layer,
+            multi_head=multi_head,
+        )
+
+
+class GPMAlexNet(AlexNet):
+    """64, 128 and 256 filters with BatchNorm and max-pooling, and a shared first layer."""
+
+    filters = (64, 128, 256)
+    pooling = nn.MaxPool2d
+    batch_norm = True
+    default_first_layer = "shared"

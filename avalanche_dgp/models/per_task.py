@@ -1,0 +1,150 @@
+"""One copy of a layer for each task."""
+
+import copy
+from typing import Any
+
+import torch
+from avalanche.models import avalanche_forward
+from torch import Tensor, nn
+
+from avalanche_dgp.core import options
+from avalanche_dgp.core.layers import linear_maps
+from avalanche_dgp.errors import IncompatibleError, OptionError
+from avalanche_dgp.models.task_routing import TaskLabels, TaskRouted, missing_labels_error
+
+
+class PerTask(TaskRouted):
+    """Call it as `layer(x, task_labels)`. The first task to be trained gets `layer` itself.
+
+    Later tasks get a newly initialised copy (`init="fresh"`) or a copy of the last task's
+    (`init="copy"`). Evaluating a task that is not trained yet borrows the last copy and adds none.
+    """
+
+    def __init__(self, layer: nn.Module, *, init: str = "fresh") -> None:
+        super().__init__()
+        self.init = options.choice("init", init, ("fresh", "copy"))
+        if not isinstance(layer, nn.Module):
+            raise OptionError(f"PerTask takes a layer, such as nn.Linear(784, 256), not {layer!r}.")
+        if init == "fresh":
+            _require_resettable(layer)
+        self.copies = nn.ModuleList([layer])
+        self.tasks: list[int] = []
+        self.ambient_task: int | None = None
+
+    def add_task(self, task: int) -> None:
+        if task in self.tasks:
+            return
+        if self.tasks:
+            self.copies.append(self._new_copy())
+        self.tasks.append(task)
+
+    def adaptation(self, experience: Any) -> None:
+        if not hasattr(experience, "task_labels"):
+            raise missing_labels_error(self)
+        if self.training:
+            for task in sorted({int(label) for label in experience.task_labels}):
+                self.add_task(task)
+                self.known_train_tasks_labels.add(task)
+
+    def forward(self, x: Tensor, task_labels: TaskLabels = -1) -> Tensor:
+        if self.ambient_task is not None:
+            return self.forward_single_task(x, self.ambient_task)
+        return super().forward(x, task_labels)
+
+    def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
+        return self.layer_of(task_label)(x)
+
+    def layer_of(self, task: int) -> nn.Module:
+        if task in self.tasks:
+            return self.copies[self.tasks.index(task)]
+        if self.training and self.tasks:
+            raise IncompatibleError(
+                f"PerTask has no layer for task {task}. Strategies add it by themselves; in a "
+                f"loop of your own, call add_task({task}) and give its parameters to the optimizer."
+            )
+        return self.copies[-1]
+
+    def _new_copy(self) -> nn.Module:
+        layer = copy.deepcopy(self.copies[-1])
+        if self.init == "fresh":
+            for module in layer.modules():
+                if reset := _reset_method(module):
+                    reset()
+        return layer
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}tasks"] = torch.tensor(self.tasks, dtype=torch.long)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Grow to the stored tasks, so that a new model can load a trained one."""
+        if (tasks := state_dict.pop(f"{prefix}tasks", None)) is not None:
+            self.tasks = tasks.tolist()
+            self.known_train_tasks_labels = set(self.tasks)
+            del self.copies[max(1, len(self.tasks)) :]
+            while len(self.copies) < len(self.tasks):
+                self.copies.append(copy.deepcopy(self.copies[-1]))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class TaskAwareModel(TaskRouted):
+    """Tells the `PerTask` layers inside `model` the task, which `model` need not pass on."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self._per_task = [module for module in model.modules() if isinstance(module, PerTask)]
+
+    def adaptation(self, experience: Any) -> None:
+        if not hasattr(experience, "task_labels"):
+            raise missing_labels_error(self)
+        if self.training:
+            self.known_train_tasks_labels |= {int(label) for label in experience.task_labels}
+
+    def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
+        try:
+            for layer in self._per_task:
+                layer.ambient_task = task_label
+            return avalanche_forward(self.model, x, task_label)
+        finally:
+            for layer in self._per_task:
+                layer.ambient_task = None
+
+
+def per_task_first_layer(
+    model: nn.Module, layer: str | None = None, *, init: str = "copy"
+) -> TaskAwareModel:
+    """Give each task its own first layer, which robustness needs in order to survive.
+
+    `layer` names it; by default it is the first linear or convolutional layer that the model
+    defines. The model is changed in place. Train and call the returned wrapper.
+    """
+    if any(isinstance(module, TaskAwareModel) for module in model.modules()):
+        raise OptionError("This model has a first layer per task already. Use it as it is.")
+    names = {module: name for name, module in model.named_modules()}
+    if layer is None:
+        if not (maps := linear_maps(model)):
+            raise OptionError("The model has no linear or convolutional layer. Pass layer=NAME.")
+        layer = names[maps[0].module]
+    if layer not in names.values():
+        raise OptionError(
+            f"The model has no module {layer!r}.{options.suggestion(layer, names.values())} "
+            "Use a name from model.named_modules()."
+        )
+    if not layer:
+        return TaskAwareModel(PerTask(model, init=init))
+    parent, _, child = layer.rpartition(".")
+    setattr(model.get_submodule(parent), child, PerTask(model.get_submodule(layer), init=init))
+    return TaskAwareModel(model)
+
+
+def _reset_method(module: nn.Module) -> Any:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def _require_resettable(layer: nn.Module) -> None:
+    for module in layer.modules():
+        if list(module.parameters(recurse=False)) and not _reset_method(module):
+            raise OptionError(
+                f"{type(module).__name__} has no reset_parameters(), so PerTask cannot make a "
+                'fresh one. Add that method, or pass init="copy".'
+            )

@@ -1,0 +1,99 @@
+"""The ResNet18 of the DGP paper (appendix B.2), and the full one of the Space Decoupling table."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models import resnet18
+
+from avalanche_dgp.models.network import Network, feature_count, standardize
+
+
+def _convolution(inputs: int, outputs: int, stride: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+
+
+class _BasicModule(nn.Module):
+    """Four convolutional blocks, the first with stride 2, and one skip connection around them.
+
+    The paper counts 17 convolutions, all 3 × 3, which leaves none for the skip. So it has no
+    weights: it takes every second pixel and fills the new channels with zeros.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        layers: OrderedDict[str, nn.Module] = OrderedDict()
+        for i in range(1, 5):
+            layers[f"conv{i}"] = _convolution(
+                *((inputs, outputs, 2) if i == 1 else (outputs, outputs, 1))
+            )
+            layers[f"norm{i}"] = nn.BatchNorm2d(outputs)
+            if i < 4:
+                layers[f"relu{i}"] = nn.ReLU()
+        self.blocks = nn.Sequential(layers)
+        self.new_channels = outputs - inputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        skip = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.new_channels))
+        return F.relu(self.blocks(x) + skip)
+
+
+class ResNet18(Network):
+    """17 convolutions of 40 to 320 filters, with a first layer and a head per task."""
+
+    def __init__(
+        self,
+        *,
+        input_shape: Sequence[int] = (3, 84, 84),
+        n_classes: int = 5,
+        first_layer: str = "fresh",
+        multi_head: bool = True,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> None:
+        first = _convolution(input_shape[0], 40, 2)
+        layers: OrderedDict[str, nn.Module] = OrderedDict(
+            norm=nn.BatchNorm2d(40), relu=nn.ReLU(), pool=nn.AvgPool2d(2)
+        )
+        for i, (inputs, outputs) in enumerate(pairwise([40, 40, 80, 160, 320]), start=1):
+            layers[f"module{i}"] = _BasicModule(inputs, outputs)
+        # Rounding up lets 32 × 32 images through, which are one pixel wide by now.
+        layers.update(final_pool=nn.AvgPool2d(2, ceil_mode=True), flatten=nn.Flatten())
+        body = nn.Sequential(layers)
+        super().__init__(
+            prepare=standardize(mean, std),
+            first=first,
+            body=body,
+            head=nn.Linear(feature_count(input_shape, first, body), n_classes, bias=False),
+            first_layer=first_layer,
+            multi_head=multi_head,
+        )
+
+
+class FullResNet18(Network):
+    """torchvision's 64 to 512 filters, behind the 3 × 3 stem that is usual for small images."""
+
+    def __init__(
+        self,
+        *,
+        input_shape: Sequence[int] = (3, 32, 32),
+        n_classes: int = 10,
+        first_layer: str = "shared",
+        multi_head: bool = True,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> None:
+        layers = OrderedDict(resnet18().named_children())
+        for name in ("conv1", "maxpool", "fc"):
+            del layers[name]
+        layers["flatten"] = nn.Flatten()
+        super().__init__(
+            prepare=standardize(mean, std),
+            first=_convolution(input_shape[0], 64, 1 if input_shape[-1] <= 32 else 2),
+            body=nn.Sequential(layers),
+            head=nn.Linear(512, n_classes),
+            first_layer=first_layer,
+            multi_head=multi_head,
+        )
