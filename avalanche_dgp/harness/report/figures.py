@@ -1,0 +1,210 @@
+"""The figures of a report. Each compares the methods on one benchmark under one defence."""
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from avalanche_dgp.harness.report.formats import printable
+from avalanche_dgp.harness.report.groups import METHOD_ORDER, Estimate, Group, by_benchmark
+from avalanche_dgp.harness.report.tables import evaluations_of, protocol_marks, spell_budget
+from avalanche_dgp.harness.results import Result
+from avalanche_dgp.transfer import average_accuracy
+
+# The main methods keep the colours of the DGP paper's figures.
+_COLOURS = {"gpm": "tab:blue", "dgp": "tab:orange", "sgd": "tab:green", "gem": "tab:purple"}
+_COLOURS |= {"si": "tab:red", "ewc": "tab:brown", "agem": "tab:pink", "ogd": "tab:olive"}
+_COLOURS |= {"frozen": "tab:gray"}
+_MARKERS = "osD^vP*X"
+_PANELS_PER_ROW = 4
+_MATRIX_ROWS = 6
+
+
+class Drawing(NamedTuple):
+    benchmark: str
+    defense: str
+    kind: str
+    caption: str
+    figure: Figure
+
+
+class _Series(NamedTuple):
+    group: Group
+    label: str
+    style: dict[str, Any]
+
+
+def draw_figures(groups: Sequence[Group]) -> Iterator[Drawing]:
+    for benchmark, members in by_benchmark(groups).items():
+        by_defense = defaultdict(list)
+        for group, mark in zip(members, protocol_marks(members), strict=True):
+            by_defense[group.config.defense].append((group, mark))
+        for defense, marked in by_defense.items():
+            for kind, caption, figure in _figures(_styled(marked)):
+                reduced = "" if any(g.is_full for g, _ in marked) else " (reduced protocol)"
+                title = f"{benchmark}, defence: {defense}{reduced}"
+                figure.suptitle(_plain(textwrap.fill(printable(title), 60)))
+                yield Drawing(benchmark, defense, kind, caption, figure)
+
+
+def _styled(marked: list[tuple[Group, str]]) -> list[_Series]:
+    series, seen = [], defaultdict[str, int](int)
+    methods = [group.config.method for group, _ in marked]
+    mixed = any(group.is_full for group, _ in marked)
+    for group, mark in marked:
+        method = group.config.method
+        place = METHOD_ORDER.index(method)
+        needs_mark = not group.is_full and (mixed or methods.count(method) > 1)
+        style = {
+            "color": _COLOURS.get(method) or colormaps["tab20b"](place * 7 % 20),
+            "marker": _MARKERS[(place + seen[method]) % len(_MARKERS)],
+            "linestyle": ["-", "--", ":", "-."][seen[method] % 4],
+        }
+        seen[method] += 1
+        series.append(_Series(group, f"{method} ({mark})" if needs_mark else method, style))
+    return series
+
+
+def _figures(series: list[_Series]) -> Iterator[tuple[str, str, Figure]]:
+    runs = [line.group.runs[0] for line in series]
+    caption = (
+        "ACC on the tasks learnt so far, as in the DGP paper's Figure 3 (IGR) and Figure 4 "
+        "(distillation). Bars are deviations over seeds. An attack that is run only at the ends "
+        "has two points."
+    )
+    yield "accuracy", caption, _accuracy(series)
+    if any(run.gradient_similarity for run in runs):
+        caption = "Similarity of the first task's input gradients, as in the DGP paper's Figure 5."
+        yield "similarity", caption, _similarity(series)
+    if any(run.epsilon_curve for run in runs):
+        yield "epsilon", "Final ACC under 30-step PGD, against its budget.", _epsilon(series)
+    if any(run.subspace_sizes for run in runs):
+        yield (
+            "subspaces",
+            "Protected directions in each layer (OGD: stored gradients).",
+            _subspaces(series),
+        )
+    for start in range(0, len(series), _MATRIX_ROWS):
+        kind = "matrices" if start == 0 else f"matrices-{start // _MATRIX_ROWS + 1}"
+        caption = "Accuracy on each task after each task. Blank cells were not measured."
+        yield kind, caption, _matrices(series[start : start + _MATRIX_ROWS])
+
+
+def _accuracy(series: list[_Series]) -> Figure:
+    names = [name for name in evaluations_of([line.group for line in series]) if name != "worst"]
+    figure, panels = _panels(len(names))
+    for name, panel in zip(names, panels, strict=True):
+
+        def curve(run: Result, name: str = name) -> list[float | None]:
+            matrix = run.matrices.get(name, [])
+            return [average_accuracy(row[: task + 1]) for task, row in enumerate(matrix)]
+
+        _plot(panel, series, curve)
+        attacks = [line.group.config.attack_settings.get(name) for line in series]
+        budgets = ", ".join(sorted({spell_budget(attack.eps) for attack in attacks if attack}))
+        panel.set(title=_plain(f"{name}, ε = {budgets}" if budgets else name), ylabel="ACC (%)")
+        panel.set_ylim(0, 102)
+    return _with_legend(figure, panels)
+
+
+def _similarity(series: list[_Series]) -> Figure:
+    figure, panels = _panels(1)
+    _plot(panels[0], series, lambda run: run.gradient_similarity)
+    panels[0].set_ylabel("cosine to the gradients after task 1")
+    return _with_legend(figure, panels)
+
+
+def _epsilon(series: list[_Series]) -> Figure:
+    figure, panels = _panels(1)
+    _plot(
+        panels[0],
+        series,
+        lambda run: run.epsilon_curve.get("acc", []),
+        lambda run: [255 * eps for eps in run.epsilon_curve["eps"]],
+    )
+    panels[0].set(xlabel="ε × 255", ylabel="ACC (%)", ylim=(0, 102))
+    return _with_legend(figure, panels)
+
+
+def _subspaces(series: list[_Series]) -> Figure:
+    widths = {k: w for line in series for k, w in line.group.runs[0].subspace_widths.items()}
+    figure, panels = _panels(len(widths))
+    for (layer, width), panel in zip(widths.items(), panels, strict=True):
+
+        def curve(run: Result, layer: str = layer) -> list[int]:
+            return run.subspace_sizes.get(layer, [])
+
+        _plot(panel, series, curve)
+        panel.axhline(width, color="black", linewidth=0.8, linestyle=":", label="layer's width")
+        panel.set(title=_plain(layer), ylabel="directions", ylim=(0, None))
+    return _with_legend(figure, panels)
+
+
+def _matrices(series: list[_Series]) -> Figure:
+    names = [name for name in evaluations_of([line.group for line in series]) if name != "worst"]
+    figure = Figure((2.5 * len(names) + 2, 2.3 * len(series) + 0.8), layout="constrained")
+    grid = figure.subplots(len(series), len(names), squeeze=False)
+    for line, panels in zip(series, grid, strict=True):
+        for name, panel in zip(names, panels, strict=True):
+            if name not in line.group.evaluations:
+                panel.set_axis_off()
+                continue
+            mean = np.array([run.matrices[name] for run in line.group.runs], dtype=float).mean(0)
+            edge = len(mean) + 0.5
+            image = panel.imshow(mean, vmin=0, vmax=100, extent=(0.5, edge, edge, 0.5))
+            panel.set_title(_plain(f"{line.label}: {name}"), fontsize=10)
+            panel.set(xlabel="tested task", ylabel="after task")
+            for axis in (panel.xaxis, panel.yaxis):
+                axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    figure.colorbar(image, ax=grid, label="accuracy (%)", shrink=min(1, 2 / len(series)))
+    return figure
+
+
+def _panels(count: int) -> tuple[Figure, list[Any]]:
+    rows = math.ceil(count / _PANELS_PER_ROW)
+    columns = math.ceil(count / rows)
+    figure = Figure((3.2 * columns + 2.4, 2.8 * rows + 0.8), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+
+
+def _plot(
+    panel: Any,
+    series: list[_Series],
+    values: Callable[[Result], Sequence[float | None]],
+    places: Callable[[Result], Sequence[float]] | None = None,
+) -> None:
+    for line in series:
+        columns = zip(*(values(run) for run in line.group.runs), strict=False)
+        if not (estimates := [Estimate.of(column) for column in columns]):
+            continue
+        xs = places(line.group.runs[0]) if places else range(1, len(estimates) + 1)
+        points = [(x, e.mean, e.deviation or 0) for x, e in zip(xs, estimates, strict=True) if e]
+        # A line across unmeasured tasks would claim values for them.
+        style = line.style | ({"linestyle": "none"} if len(points) < len(estimates) else {})
+        if points:
+            panel.errorbar(*zip(*points, strict=True), label=line.label, markersize=4.5, **style)
+    panel.set_xlabel("tasks learnt")
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    panel.grid(alpha=0.3)
+
+
+def _with_legend(figure: Figure, panels: list[Any]) -> Figure:
+    entries: dict[str, Any] = {}
+    for panel in panels:
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True):
+            entries.setdefault(label, handle)
+    width, height = figure.get_size_inches()
+    figure.set_size_inches(width, max(height, 0.21 * len(entries) + 1))
+    figure.legend(entries.values(), entries, loc="outside right center", frameon=False, fontsize=9)
+    return figure
+
+
+def _plain(text: str) -> str:
+    """Matplotlib reads what stands between dollar signs as a formula."""
+    return text.replace("$", r"\$")

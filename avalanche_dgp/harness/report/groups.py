@@ -1,0 +1,100 @@
+"""Runs that differ only in their seed. Nothing else is ever averaged."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from avalanche_dgp.harness.config import DEFENSES, METHODS, Config
+from avalanche_dgp.harness.results import Result
+
+# Listed first, in the order of the paper's tables.
+_FIRST_METHODS = ("sgd", "si", "agem", "ewc", "gem", "ogd", "gpm", "dgp", "frozen")
+METHOD_ORDER = (*_FIRST_METHODS, *(name for name in METHODS if name not in _FIRST_METHODS))
+
+
+class Estimate(NamedTuple):
+    """The deviation is the sample standard deviation, and None for a single seed."""
+
+    mean: float
+    deviation: float | None
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> "Estimate | None":
+        known = [value for value in values if value is not None]
+        if not known or len(known) < len(values):
+            return None
+        return cls(fmean(known), stdev(known) if len(known) > 1 else None)
+
+
+@dataclass
+class Group:
+    runs: list[Result]
+    repeats: int = 0
+
+    @property
+    def config(self) -> Config:
+        return self.runs[0].config
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return self.runs[0].protocol.changes
+
+    @property
+    def is_full(self) -> bool:
+        return self.runs[0].protocol.full
+
+    @property
+    def evaluations(self) -> list[str]:
+        return [name for name in self.runs[0].summary if name != "worst" or self.config.attacks[1:]]
+
+    def score(self, evaluation: str, kind: str) -> Estimate | None:
+        scores = [run.summary.get(evaluation) for run in self.runs]
+        return Estimate.of([getattr(score, kind, None) for score in scores])
+
+
+def group_results(results: Iterable[Result]) -> list[Group]:
+    by_setup: dict[tuple[object, ...], list[Result]] = defaultdict(list)
+    for result in results:
+        key = result.config.fingerprint(), result.data.digest, result.protocol.model_dump_json()
+        by_setup[key].append(result)
+    groups = []
+    for runs in by_setup.values():
+        # A copy of a run is not another seed.
+        by_seed = {run.config.seed: run for run in reversed(runs)}
+        groups.append(Group([by_seed[seed] for seed in sorted(by_seed)], len(runs) - len(by_seed)))
+    return sorted(groups, key=_place)
+
+
+def by_benchmark(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    benchmarks = defaultdict(list)
+    for group in groups:
+        benchmarks[group.config.benchmark].append(group)
+    return dict(benchmarks)
+
+
+def shared_changes(groups: Sequence[Group]) -> dict[str, Any]:
+    first = groups[0].changes
+    return {k: v for k, v in first.items() if all(g.changes.get(k, ...) == v for g in groups)}
+
+
+def describe(changes: dict[str, Any], *, short: bool = False) -> str:
+    def spelt(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return ", ".join(
+        f"{key.rpartition('.')[2] if short else key}={spelt(value)}"
+        for key, value in changes.items()
+    )
+
+
+def _place(group: Group) -> tuple[object, ...]:
+    config = group.config
+    return (
+        config.benchmark,
+        DEFENSES.index(config.defense),
+        not group.is_full,
+        METHOD_ORDER.index(config.method),
+        describe(group.changes),
+    )

@@ -1,0 +1,37 @@
+"""The papers' figures, as printed."""
+
+import csv
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from avalanche_dgp.harness.config import Config
+
+SWAPPED_COLUMNS = (
+    "Table 3 of the DGP paper prints FGSM above clean accuracy in every row. Its two columns are "
+    "probably swapped; they are shown here as printed."
+)
+
+
+class Published(NamedTuple):
+    acc: float
+    bwt: float | None
+    source: str
+
+
+@cache
+def _figures() -> dict[tuple[str, ...], Published]:
+    with Path(__file__).with_name("published.csv").open(encoding="utf-8", newline="") as file:
+        return {
+            (row["benchmark"], row["method"], row["defense"], row["evaluation"]): Published(
+                float(row["acc"]), float(row["bwt"]) if row["bwt"] else None, row["source"]
+            )
+            for row in csv.DictReader(file)
+        }
+
+
+def published(config: Config, evaluation: str) -> Published | None:
+    """None also where the run has only the name of a paper's benchmark, and not its data."""
+    if not config.benchmark.startswith(f"{config.stream}-{config.dataset}"):
+        return None
+    return _figures().get((config.benchmark, config.method, config.defense, evaluation))
