@@ -34,8 +34,8 @@ def save_checkpoint(
     """
     if kept := [name for name in _OWN_BUFFERS if hasattr(strategy, name)]:
         raise StateError(
-            f"{type(strategy).__name__} keeps old data in its {kept[0]!r}, which a checkpoint would "
-            "lose. Save each projection plugin by its save(), beside a checkpoint of your own."
+            f"{type(strategy).__name__} keeps old data in its {kept[0]!r}, which a checkpoint "
+            "would lose. Save each projection plugin by its save(), beside your own checkpoint."
         )
     model = local_model(strategy.model)
     names = {parameter: name for name, parameter in model.named_parameters()}
@@ -120,7 +120,7 @@ def _restore_model(strategy: Strategy, content: dict[str, Any], finished: Iterab
         model.load_state_dict(dict(content["model"]))
     except RuntimeError as error:
         raise StateError(
-            f"The checkpoint belongs to another model. Build the model as it was built then. {error}"
+            f"The checkpoint belongs to another model. Build the model as it was then. {error}"
         ) from error
     for name, (max_label, tasks) in content["multi_task"].items():
         vars(model.get_submodule(name)).update(

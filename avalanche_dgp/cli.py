@@ -1,8 +1,9 @@
-"""The `avalanche-dgp` command. Heavy imports wait until a command needs them, so help is instant."""
+"""The `avalanche-dgp` command. Heavy imports wait until they are needed, so help is instant."""
 
 import argparse
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from avalanche_dgp import __version__
@@ -11,8 +12,17 @@ from avalanche_dgp.errors import DGPError, OptionError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    return with_plain_errors(options.command, options)
+
+
+def with_plain_errors(
+    command: Callable[[argparse.Namespace], int], options: argparse.Namespace
+) -> int:
+    """Run a command, and show its errors and warnings as messages without tracebacks."""
     try:
-        return options.command(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *rest: print(f"warning: {text}", file=sys.stderr)
+            return command(options)
     except DGPError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute, TaskLabels
+from avalanche.benchmarks.utils.classification_dataset import (
+    TaskAwareSupervisedClassificationDataset,
+)
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
-from torch.utils.data import TensorDataset
 
 from avalanche_dgp import DGPPlugin
 from avalanche_dgp.integration.model_access import ActiveLogits, base_model
@@ -37,7 +39,8 @@ def benchmark_of(tasks, labels="distinct"):
         attributes = [DataAttribute(y.tolist(), "targets")]
         if labels:
             attributes.append(TaskLabels([index if labels == "distinct" else 0] * len(y)))
-        return AvalancheDataset([TensorDataset(x, y)], data_attributes=attributes)
+        kind = TaskAwareSupervisedClassificationDataset if labels else AvalancheDataset
+        return kind([list(zip(x, y.tolist(), strict=True))], data_attributes=attributes)
 
     datasets = [dataset(index, x, y) for index, (x, y) in enumerate(tasks)]
     benchmark = benchmark_from_datasets(train=datasets, test=datasets)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avalanche_dgp.attacks.base import BoundedAttack, Forward
-from avalanche_dgp.attacks.gradient import no_gradient_error
+from avalanche_dgp.attacks.gradient import nan_gradient_error, no_gradient_error
 from avalanche_dgp.core import options
 from avalanche_dgp.core.isolation import private_randomness
 
@@ -90,6 +90,8 @@ class _InputGradientOnly(torch.autograd.Function):
         )
         if gradient is None:
             raise no_gradient_error()
+        if not gradient.sum().isfinite() and upstream.isfinite().all():
+            raise nan_gradient_error()
         return gradient.contiguous(), None
 
 

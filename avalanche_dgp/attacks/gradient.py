@@ -9,7 +9,7 @@ from torch import Tensor
 from avalanche_dgp.attacks.base import BoundedAttack, Forward
 from avalanche_dgp.core import options
 from avalanche_dgp.core.isolation import generator
-from avalanche_dgp.errors import IncompatibleError
+from avalanche_dgp.errors import DivergenceError, IncompatibleError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +109,13 @@ def no_gradient_error() -> IncompatibleError:
         "The model's output has no gradient by its input, so an attack would find nothing and the "
         "model would look robust. It predicts under no_grad or detaches its features, as ICaRL, "
         "SCR and StreamingLDA do. Attack a differentiable version of its forward pass."
+    )
+
+
+def nan_gradient_error() -> DivergenceError:
+    return DivergenceError(
+        "The model's input gradient is NaN, so an attack cannot follow it and the model would look "
+        "robust. Look for a square root, logarithm or division at zero in the model."
     )
 
 

@@ -66,8 +66,9 @@ def load_mini_imagenet(root: PathLike, *, image_size: int | None = None) -> Imag
                     files[label] += members
         except DataError as error:
             raise DataError(
-                f"{error} miniImageNet is not downloaded: put it in {Path(root) / 'mini-imagenet'}, "
-                "as a folder per class, or as images/ with train.csv, val.csv and test.csv."
+                f"{error} miniImageNet is not downloaded: put it in "
+                f"{Path(root) / 'mini-imagenet'}, as a folder per class, or as images/ with "
+                "train.csv, val.csv and test.csv."
             ) from error
     classes = sorted(files)
     return with_test_split(_read([files], classes, image_size or 84, None), classes, 1 / 6)

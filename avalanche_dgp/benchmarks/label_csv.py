@@ -56,7 +56,7 @@ def _pairs(
         name, label = (row[i] if i < len(row) else "" for i in (name_column, columns[0]))
         if not _is_image(name) or not label:
             raise DataError(
-                f"Line {line} of {path} reads {row}. Each row needs an image's file name and a label."
+                f"Line {line} of {path} reads {row}. Each row needs a file name and a label."
             )
         pairs.append((name, label))
     return pairs

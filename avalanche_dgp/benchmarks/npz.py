@@ -47,7 +47,7 @@ def load_npz(
         if len(x) != len(y) or len(x) == 0 or x.shape[1:] != pairs[0][0].shape[1:]:
             raise DataError(
                 f"{path} has images of shapes {[list(x.shape) for x, _ in pairs]} and "
-                f"{[len(y) for _, y in pairs]} labels. Give one label per image, and one image shape."
+                f"{[len(y) for _, y in pairs]} labels. Give one label per image, and one shape."
             )
     white = _white_level(path, [x for x, _ in pairs], pixel_max)
     labels = [_flat_labels(path, y) for _, y in pairs]

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute, TaskLabels
+from avalanche.benchmarks.utils.classification_dataset import (
+    TaskAwareSupervisedClassificationDataset,
+)
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from avalanche.benchmarks.utils.transform_groups import TransformGroups
 from torch import Tensor
@@ -47,7 +50,9 @@ class TaskDataset(Dataset):
         groups = None
         if train_transform is not None:
             groups = TransformGroups({"train": train_transform, "eval": None})
-        return AvalancheDataset([self], data_attributes=attributes, transform_groups=groups)
+        return TaskAwareSupervisedClassificationDataset(
+            [self], data_attributes=attributes, transform_groups=groups
+        )
 
     def _pixels(self, x: Tensor) -> Tensor:
         if self.pixel_sources is not None:

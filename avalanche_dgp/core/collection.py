@@ -1,5 +1,6 @@
 """Runs a model on samples and accumulates what each layer sees, with its derivatives."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -78,7 +79,10 @@ class Collector:
                 found.append((layer, tangent.clone()))
 
         with torch.no_grad(), forward_ad.dual_level(), self._tapping(keep):
-            forward(forward_ad.make_dual(x.clone(), direction.clone()))
+            with warnings.catch_warnings():  # torch's first dual warns about torch's own code
+                warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+                dual = forward_ad.make_dual(x.clone(), direction.clone())
+            forward(dual)
         return found
 
     def _by_double_backward(

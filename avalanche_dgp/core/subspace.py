@@ -43,6 +43,12 @@ class Subspace:
     def is_full(self) -> bool:
         return self.size == self.width
 
+    @property
+    def is_saturated(self) -> bool:
+        """Full, but for a minority of inputs that have always been zero, such as dead ReLUs."""
+        live = int((self.basis.norm(dim=1) > 1e-6).sum())
+        return self.size >= live > self.width / 2
+
     def extended(self, moment: Moment, share: float) -> "Subspace":
         """GPM's rule: add leading directions of the rest until `share` of the moment is held.
 

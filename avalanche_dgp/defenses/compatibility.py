@@ -9,5 +9,5 @@ NO_GRADIENTS = {
     "AETraining": "AETraining has no classification loss",
 }
 NO_EXTRA_LOSS = NO_GRADIENTS | {
-    "SupervisedMetaLearningTemplate": "MER and LaMAML compute their loss where no plugin can add to it",
+    "SupervisedMetaLearningTemplate": "MER and LaMAML let no plugin add to their loss",
 }

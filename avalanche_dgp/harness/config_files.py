@@ -17,7 +17,8 @@ from avalanche_dgp.textfiles import read_text
 PRESETS = Path(__file__).with_name("presets")
 Layer = dict[str, Any]
 # Choosing among these changes what is measured, but not the protocol.
-_NOT_PROTOCOL = {"preset", "benchmark", "seed", "attacks", "epsilons", "epsilon_samples"}
+_NOT_PROTOCOL = {"preset", "benchmark", "seed", "attacks"}
+_NOT_PROTOCOL |= {"epsilons", "epsilon_samples", "similarity_samples"}
 
 
 def preset_names() -> list[str]:
@@ -74,6 +75,7 @@ def protocol_changes(config: Config) -> dict[str, Any]:
         if ours.get(key) != theirs.get(key)
         and key not in _NOT_PROTOCOL
         and not key.startswith(own_attacks)
+        and not (key.startswith("attack_settings.") and key.endswith(".schedule"))
     }
 
 
@@ -132,7 +134,7 @@ def _merge(into: Layer, other: Layer) -> None:
 
 
 def _flat(settings: Layer, prefix: str = "") -> Layer:
-    flat = {}
+    flat: Layer = {}
     for key, value in settings.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{key}.")

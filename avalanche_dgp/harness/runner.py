@@ -122,7 +122,11 @@ class _Run:
             self.say(f"resuming after task {trained}")
 
         def save() -> None:
-            extra = {"config": config.model_dump(), "digest": self.digest, "commit": commit}
+            extra: dict[str, Any] = {
+                "config": config.model_dump(),
+                "digest": self.digest,
+                "commit": commit,
+            }
             extra |= {"trained": trained, "measurements": record.to_dict()}
             save_checkpoint(strategy, checkpoint, extra=extra)
 

@@ -84,9 +84,8 @@ def sweep(
                 if problem := _problem(job):
                     failures[folder] = problem
                 verdict = f"FAILED: {problem}" if problem else "finished"
-                _say(
-                    f"[{total - len(waiting) - len(started)}/{total}] {folder.relative_to(out)} {verdict}"
-                )
+                count = total - len(waiting) - len(started)
+                _say(f"[{count}/{total}] {folder.relative_to(out)} {verdict}")
             time.sleep(0.2)
     finally:
         for job, _ in started.values():

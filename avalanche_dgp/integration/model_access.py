@@ -40,6 +40,15 @@ def task_forward(model: nn.Module, task: int | None) -> Callable[[Tensor], Tenso
     return model
 
 
+def weighted_forward(model: nn.Module, task: int | None) -> Callable[[Tensor], Tensor]:
+    """As `task_forward`, but ends before a classifier by class means, which may have none yet."""
+    model = local_model(model)
+    classifier = model._modules.get("eval_classifier")
+    if classifier is not None and not list(classifier.parameters()):
+        return model._modules.get("feature_extractor") or task_forward(model, task)
+    return task_forward(model, task)
+
+
 def per_task_modules(model: nn.Module) -> list[nn.Module]:
     return [m for m in model.modules() if isinstance(m, PerTask | MultiHeadClassifier)]
 

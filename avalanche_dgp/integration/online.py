@@ -27,7 +27,11 @@ def ends_task(experience: Any, samples_seen: int) -> bool:
 
 
 def task_labels(experience: Any) -> set[int]:
-    return {int(label) for label in getattr(experience, "task_labels", ())}
+    """Online experiences leave their labels to the data set."""
+    if hasattr(experience, "task_labels"):
+        return {int(label) for label in experience.task_labels}
+    attribute = getattr(experience.dataset, "targets_task_labels", None)
+    return set() if attribute is None else {int(label) for label in attribute.uniques}
 
 
 def position_in_stream(experience: Any) -> int:

@@ -1,4 +1,4 @@
-"""The state of any plugin as plain tensors. Avalanche's own have no `state_dict`, so we read them."""
+"""The state of any plugin as plain tensors. Avalanche's own have no `state_dict`."""
 
 import copy
 from collections import defaultdict

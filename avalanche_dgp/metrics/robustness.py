@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_dgp.attacks.base import Attack, check_input
+from avalanche_dgp.attacks.gradient import nan_gradient_error
 from avalanche_dgp.core.distributed import from_all_ranks, own_share
 from avalanche_dgp.core.isolation import evaluating, private_randomness
 from avalanche_dgp.errors import DataError, DGPError, DivergenceError, IncompatibleError
@@ -95,10 +96,7 @@ def _score(
                 f"The attack {name!r} must return a tensor shaped like its input."
             )
         if not adversarial.isfinite().all():
-            raise DivergenceError(
-                f"The attack {name!r} returned NaN, so the model's input gradient is probably NaN. "
-                "Look for a square root, logarithm or division at zero in the model."
-            )
+            raise nan_gradient_error()
         mask[places[chosen]] = _predict(logits, adversarial).eq(labels).cpu()
 
 

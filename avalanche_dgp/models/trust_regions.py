@@ -61,7 +61,7 @@ class TrustRegionModel(TaskRouted):
             destination[f"{prefix}labels.{index}"] = torch.tensor(list(label), dtype=torch.uint8)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        labels = []
+        labels: list[list[str]] = []
         while (label := state_dict.pop(f"{prefix}labels.{len(labels)}", None)) is not None:
             labels.append(bytes(label.tolist()).decode().split(" "))
         for index in range(len(self.regions), len(labels)):

@@ -21,7 +21,7 @@ class AdamNSCLPlugin(ProjectionPlugin):
     Args:
         eigenvalue_ratio: a. Steps may use eigenvectors whose eigenvalue is at most a times the
             smallest, which is taken to be at least float32 round-off of the largest.
-        normalize: divide the projector by its Frobenius norm, as the authors' learning rates assume.
+        normalize: divide the projector by its Frobenius norm, as the authors' rates assume.
     """
 
     name = "adam-nscl"

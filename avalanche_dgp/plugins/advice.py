@@ -34,7 +34,7 @@ class Advice:
             effect = (
                 "old tasks keep their clean accuracy but lose their robustness"
                 if mode == "sum"
-                else f'jacobian="{mode}" freezes nearly all of it, since its Jacobian is the identity'
+                else f'jacobian="{mode}" freezes nearly all of it: its Jacobian is the identity'
             )
             _warn(
                 f"The first layer, {first!r}, is shared between tasks, so {effect}. Give each task "
@@ -68,8 +68,8 @@ class Advice:
     def no_room(self, full: Iterable[str]) -> None:
         if names := self._new("no room", full):
             _warn(
-                f"No room is left in {', '.join(names)}: every direction is protected, so later "
-                "tasks cannot change these layers. Lower the thresholds (for DGP also "
+                f"No room is left in {', '.join(names)}: every direction in use is protected, so "
+                "later tasks cannot change these layers. Lower the thresholds (for DGP also "
                 "compression_threshold), or widen the layers."
             )
 

@@ -74,12 +74,12 @@ class DGPPlugin(GPMPlugin):
     def remember(self, memory: Memory, seen: Observation) -> Memory:
         memory = super().remember(memory, seen)
         pool = self.protected(memory)
-        if not pool.is_full:
+        if not pool.is_saturated:
             return memory
         if self.compression_threshold is None:
             kept = pool.strongest(max(DEFAULT_COMPRESSION, self.threshold[seen.layer]))
         else:
             kept = pool.strongest(self.compression_threshold[seen.layer])
-        if kept.is_full:
+        if kept.size == pool.size:
             return memory
         return {**kept.entries(POOL), "released": torch.tensor(pool.size - kept.size)}

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
-from torch import nn
 
 from avalanche_dgp.core.distributed import is_distributed
 from avalanche_dgp.core.guard import Constraint, Guard, LayerConstraint
@@ -45,7 +44,7 @@ class Enforcement:
             if shortcuts and isinstance(c, LayerConstraint) and ThinGradient.suits(c)
         ]
         self._needless = list(guard.held) if shortcuts else []
-        self._switched_off: list[nn.Parameter] = []
+        self._switched_off: list[torch.Tensor] = []
         # Synaptic Intelligence reads every gradient after the step, and crashes on None.
         self._needs_gradients = "SynapticIntelligencePlugin" in class_names(strategy.plugins)
         self._step_is_corrected = False

@@ -53,7 +53,10 @@ class Method:
         return self.projector(memory).basis.shape[1]
 
     def has_room(self, memory: Memory) -> bool:
-        return not self.projector(memory).blocks_everything
+        projector, pool = self.projector(memory), self.protected(memory)
+        return not (
+            projector.is_hard and projector.basis.shape[1] == pool.size and pool.is_saturated
+        )
 
     def check_layers(self, names: Sequence[str]) -> None:
         """Refuse options that name a layer which the model does not have."""

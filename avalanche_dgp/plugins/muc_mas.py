@@ -24,7 +24,7 @@ from avalanche_dgp.storage import require_format
 _FORMAT, _VERSION = "avalanche-dgp MUC-MAS state", 1
 
 
-class MUCMASPlugin(MASPlugin, supports_distributed=True):
+class MUCMASPlugin(MASPlugin):
     """MAS, plus a second penalty from side heads that fit the task but disagree elsewhere.
 
     Args:
@@ -37,6 +37,7 @@ class MUCMASPlugin(MASPlugin, supports_distributed=True):
     """
 
     name = "muc-mas"
+    params: Any
 
     def __init__(
         self,
@@ -55,6 +56,7 @@ class MUCMASPlugin(MASPlugin, supports_distributed=True):
         super().__init__(lambda_reg=lambda_reg, alpha=options.number("alpha", alpha, high=1))
         if unlabeled is not None and (isinstance(unlabeled, str) or len(unlabeled) == 0):
             raise OptionError("unlabeled must be a tensor or a data set with at least one input.")
+        self.supports_distributed = True
         self.unlabeled = unlabeled
         self.side_lambda = options.number(
             "side_lambda", lambda_reg if side_lambda is None else side_lambda
@@ -84,6 +86,7 @@ class MUCMASPlugin(MASPlugin, supports_distributed=True):
 
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         super().after_training_exp(strategy, **kwargs)
+        # DDP averages the gradients that MAS measures, so all ranks hold the same importance.
         seed = ("muc", self.seed, strategy.clock.train_exp_counter)
         with evaluating(strategy.model), private_randomness(*seed):
             importance = from_main_rank(self._side_importance(strategy, seed))

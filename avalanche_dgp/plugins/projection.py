@@ -60,7 +60,7 @@ class ProjectionPlugin(Method, Plugin):
         self._advice = Advice()
         self._enforcement: Enforcement | None = None
         self._statistics_hold: StatisticsHold | None = None
-        self._restrictions: tuple[list[tuple[nn.Parameter, object]], Any] | None = None
+        self._restrictions: Any = None
 
     def subspaces(self) -> dict[str, Subspace]:
         return {name: self.protected(memory) for name, memory in self.state.memories.items()}
@@ -129,8 +129,8 @@ class ProjectionPlugin(Method, Plugin):
         if self._reservoir.n_seen == 0:
             plan = self._start_task(strategy, plan)
         # The many experiences of an online task share their projectors.
-        key = [(p, (p.requires_grad, p.device, p.dtype)) for p in model.parameters()]
-        if self._restrictions is None or not _same(self._restrictions[0], key):
+        key = {p: (p.requires_grad, p.device, p.dtype) for p in model.parameters()}
+        if self._restrictions is None or self._restrictions[0] != key:
             self._restrictions = key, consolidation.restrictions(self.state, self, model, plan)
         guard = Guard(*self._restrictions[1])
         self._enforcement = Enforcement(strategy, self, guard, step_only=self.step_only)
@@ -258,7 +258,3 @@ class ProjectionPlugin(Method, Plugin):
                 "Add it to the strategy before calling train()."
             )
         return self._enforcement
-
-
-def _same(old: list[tuple[nn.Parameter, object]], new: list[tuple[nn.Parameter, object]]) -> bool:
-    return [(id(p), traits) for p, traits in old] == [(id(p), traits) for p, traits in new]

@@ -20,7 +20,7 @@ from avalanche_dgp.core.moments import LayerMoments
 from avalanche_dgp.core.tracing import called_modules, used_outside_layers
 from avalanche_dgp.errors import DGPError, DivergenceError
 from avalanche_dgp.integration.batches import Samples, TaskBatch, task_batches
-from avalanche_dgp.integration.model_access import base_model, local_model, task_forward
+from avalanche_dgp.integration.model_access import base_model, weighted_forward
 
 _BATCH_SIZE = 32
 _TRACED_SAMPLES = 2
@@ -65,9 +65,11 @@ class Survey:
             for batch in self.batches(self.indices[:_BATCH_SIZE] if quick else self.indices):
                 if batch.task not in traced:
                     traced.add(batch.task)
-                    forward = task_forward(model, batch.task)
+                    forward = weighted_forward(model, batch.task)
                     outside |= used_outside_layers(layers, forward, batch.x[:_TRACED_SAMPLES])
-        names = {parameter: name for name, parameter in model.named_parameters()}
+        names: dict[torch.Tensor, str] = {
+            parameter: name for name, parameter in model.named_parameters()
+        }
         used = outside | {p for module in called.values() for p in module.parameters(recurse=False)}
         used |= {p for layer in layers if layer.module in called.values() for p in layer.parameters}
         bypassing = {
@@ -84,7 +86,7 @@ class Survey:
             with self.undisturbed():
                 for batch in self.batches(own_share(self.indices) if layers else []):
                     seeds = [(*self.seed, index) for index in batch.indices]
-                    forward = task_forward(local_model(self.model), batch.task)
+                    forward = weighted_forward(self.model, batch.task)
                     collector.observe(forward, batch.x, input_directions(batch.x, jacobian, seeds))
         except DGPError as error:  # the other ranks would wait for this one for ever
             failure = error

@@ -8,6 +8,7 @@ from torch import Tensor
 from avalanche_dgp.core import options
 from avalanche_dgp.core.distributed import from_main_rank
 from avalanche_dgp.core.layers import LinearMap, as_matrix
+from avalanche_dgp.core.moments import ROUND_OFF
 from avalanche_dgp.core.subspace import strongest_indices
 from avalanche_dgp.errors import IncompatibleError
 from avalanche_dgp.integration import online
@@ -58,7 +59,9 @@ class TRGPPlugin(ExtensionPlugin):
         pool = self.protected(updated).basis
         chosen = torch.zeros(pool.shape[1], dtype=torch.bool)
         for moment, share in self.base.demands(seen):
-            chosen[strongest_indices(moment.along(pool), share * moment.total)] = True
+            energy, total = moment.along(pool), moment.total
+            strongest = strongest_indices(energy, share * total)
+            chosen[strongest[energy[strongest] > ROUND_OFF * total]] = True
         older = {key: basis for key, basis in memory.items() if key.startswith(_TASK_BASIS)}
         return {**older, **updated, f"{_TASK_BASIS}{seen.task_index}": pool[:, chosen].float()}
 

@@ -25,18 +25,17 @@ from tests.support import (
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@given(convolutions(channels=4))
+@given(convolutions(channels=6))
 def test_any_convolution(case):
     layer, shape = case
     tasks = random_tasks(shape, (3, 6))
     tasks[0][0][:, 1::2] = tasks[0][0][:, ::2]  # twin channels leave the convolution room
     n_features = layer(tasks[0][0]).flatten(1).shape[1]
     model = nn.Sequential(layer, nn.Tanh(), nn.Flatten(), nn.Linear(n_features, 3))
-    before = layer.weight.detach().clone()
-    strategy = strategy_of(model, [exact_dgp()], lambda m: torch.optim.SGD(m.parameters(), 0.02))
-    assert forgetting(strategy, tasks).drift < 1e-4
-    assert strategy.plugins[0].subspace_sizes()["0"] < layer.weight[0].numel()
-    assert not torch.equal(layer.weight, before)
+    plugin = exact_dgp(freeze="3")  # so that what moves is the convolution
+    strategy = strategy_of(model, [plugin], lambda m: torch.optim.SGD(m.parameters(), 0.02))
+    kept = forgetting(strategy, tasks)
+    assert kept.drift < 1e-5 < kept.moved
     assert forgetting(strategy_of(model), tasks).drift > 1e-3
 
 
@@ -154,7 +153,7 @@ def test_stock_networks(name):
     assert_keeps(
         build,
         random_tasks(shape, (3, 3)),
-        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.05, momentum=0.9),
+        optimizer=lambda model: torch.optim.Adam(model.parameters(), 0.001),
         train_epochs=4,
     )
 

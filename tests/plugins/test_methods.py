@@ -13,6 +13,7 @@ from torch import nn
 import avalanche_dgp as dgp
 from avalanche_dgp.attacks import FGSM
 from avalanche_dgp.errors import IncompatibleError, OptionError
+from avalanche_dgp.integration.model_access import task_forward
 from avalanche_dgp.metrics import measure_robustness
 from avalanche_dgp.plugins.muc_mas import disagreement
 from tests import oracles
@@ -240,10 +241,14 @@ BASES = {
 
 @pytest.mark.parametrize("base", BASES)
 def test_neutral_space_decoupling_equals_its_base(base):
-    def result(**options):
-        return weights(trained(dgp.SpaceDecouplingPlugin(BASES[base](), **options)).model)
+    def outputs(plugin):
+        model = trained(plugin).model
+        return torch.cat([task_forward(model, task)(x) for task, (x, _) in enumerate(TASKS)])
 
-    expected = weights(trained(BASES[base]()).model)
+    def result(**options):
+        return outputs(dgp.SpaceDecouplingPlugin(BASES[base](), **options))
+
+    expected = outputs(BASES[base]())
     active = {"plasticity_threshold": 0.5, "plasticity_leak": 0.5}
     neutral = {"plasticity_threshold": 1, "plasticity_leak": 0, "stability_threshold": 1}
     torch.testing.assert_close(result(**neutral, stability_leak=0), expected)

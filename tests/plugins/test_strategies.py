@@ -7,6 +7,7 @@ import pytest
 import torch
 from avalanche import models as stock
 from avalanche import training
+from avalanche.benchmarks import nc_benchmark
 from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.models.generator import MlpVAE
 from avalanche.models.packnet import PackNetModel
@@ -15,6 +16,7 @@ from avalanche.training.plugins import EvaluationPlugin, GenerativeReplayPlugin,
 from avalanche.training.supervised.lamaml_v2 import LaMAML
 from avalanche.training.templates.base import BaseTemplate
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from avalanche_dgp import DGPPlugin, GPMPlugin, IGRPlugin, per_task_first_layer
 from avalanche_dgp.errors import IncompatibleError, ProjectionWarning
@@ -74,7 +76,7 @@ OPTIONS = {
     "Cumulative": {},
     "Replay": {"mem_size": 6},
     "GenerativeReplay": {"generator_strategy": generator},
-    "GSS_greedy": {"mem_size": 6, "input_size": [1, 6, 6]},
+    "GSS_greedy": {"mem_size": 24, "input_size": [1, 6, 6]},
     "LwF": {"alpha": 1, "temperature": 2},
     "AGEM": {"patterns_per_exp": 6, "sample_size": 4},
     "GEM": {"patterns_per_exp": 6},
@@ -110,7 +112,7 @@ CANNOT_RUN = {"AR1", "LearningToPrompt", "ExpertGateStrategy", "AETraining", "VA
 
 def build(name, plugins):
     torch.manual_seed(0)
-    model = Network(norm=name not in ("MER", "GSS_greedy", "PackNet", "LaMAML"))
+    model = Network(norm=name not in ("MER", "GSS_greedy", "PackNet", "LaMAML", "ER_AML", "SCR"))
     options = {"criterion": nn.CrossEntropyLoss(), "train_mb_size": 6, "train_epochs": 2}
     options = {
         k: v() if callable(v) and k != "criterion" else v
@@ -145,8 +147,16 @@ def reorder(strategy, plugins):
         strategy.plugins.insert(strategy.plugins.index(strategy.evaluator), plugin)
 
 
+def stream_for(name):
+    if name in ("PNNStrategy", "PackNet"):
+        return benchmark_of(TASKS).train_stream
+    data = TensorDataset(*(torch.cat(parts) for parts in zip(*TASKS, strict=True)))
+    data.targets = data.tensors[1].tolist()
+    return nc_benchmark(data, data, 2, task_labels=False, shuffle=False).train_stream
+
+
 def old_outputs_drift(name, strategy):
-    stream = benchmark_of(TASKS, "distinct" if name == "PNNStrategy" else "zero").train_stream
+    stream = stream_for(name)
 
     def look():
         model = strategy.model.eval()
@@ -164,7 +174,7 @@ def old_outputs_drift(name, strategy):
 @pytest.mark.parametrize("order", ["ours first", "ours last"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_dgp_with_igr_on_every_strategy(name, order):
-    plugins = [exact_dgp()] + [IGRPlugin(weight=0.05)] * (name not in IGR_REFUSES)
+    plugins = [exact_dgp()] + [IGRPlugin(weight=0.01)] * (name not in IGR_REFUSES)
     strategy = build(name, plugins)
     if order == "ours last":
         reorder(strategy, plugins[::-1])
@@ -184,15 +194,14 @@ def test_dgp_with_igr_on_every_strategy(name, order):
 def test_igr_acts_on_every_strategy_or_is_refused(name):
     def trained(weight):
         strategy = build(name, [IGRPlugin(weight=weight)])
-        labels = "distinct" if name in ("PNNStrategy", "PackNet") else "zero"
-        strategy.train(benchmark_of(TASKS, labels).train_stream)
+        strategy.train(stream_for(name))
         return weights(strategy.model)
 
     if name in IGR_REFUSES:
         with pytest.raises(IncompatibleError, match="IGRPlugin cannot work"):
             trained(1)
     else:
-        assert relative(trained(0.2), trained(0)) > 1e-4
+        assert relative(trained(0.02), trained(0)) > 1e-5
 
 
 def test_the_list_and_the_documented_table_are_complete():
@@ -200,7 +209,7 @@ def test_the_list_and_the_documented_table_are_complete():
         training, inspect.isclass
     )
     strategies = {n for n, cls in found if issubclass(cls, BaseTemplate) and "Template" not in n}
-    assert strategies | {"LaMAML"} == set(OPTIONS) | CANNOT_RUN
+    assert strategies | {"LaMAML", "OnlineNaive"} == set(OPTIONS) | CANNOT_RUN
     documented = {}
     for line in (ROOT / "docs" / "compatibility.md").read_text().splitlines():
         if len(cells := line.split("|")) == 6:

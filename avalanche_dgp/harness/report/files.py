@@ -19,7 +19,7 @@ _DPI = 120
 
 
 def write_report(groups: Sequence[Group], out: PathLike) -> Path:
-    """Write the tables, the figures as PNG and PDF, and a self-contained page, which is returned."""
+    """Write the tables, the figures as PNG and PDF, and a self-contained page. Returns the page."""
     folder = Path(out).expanduser()
     write_text(folder / "table.md", markdown_report(groups))
     write_text(folder / "table.csv", csv_report(groups))

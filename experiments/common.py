@@ -1,0 +1,42 @@
+"""What each script here does: sweep its grid with W&B logging, then report."""
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from avalanche_dgp import cli
+from avalanche_dgp.harness.sweep import expand_grid
+
+PAPER_METHODS = ["sgd", "si", "agem", "ewc", "gem", "ogd", "gpm", "dgp", "frozen"]
+# Figure 3 draws AutoAttack after every task, and not only at the ends.
+AUTOATTACK_THROUGHOUT = {"attack_settings.autoattack.schedule": "all"}
+
+
+def experiment(
+    name: str,
+    description: str | None,
+    presets: Sequence[str],
+    methods: Sequence[str],
+    *,
+    seeds: Sequence[int] = range(5),
+    variants: Sequence[Mapping[str, Any]] = ({},),
+    grid: Mapping[str, list[Any]] | None = None,
+) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--presets", nargs="+", default=list(presets), help="(%(default)s)")
+    parser.add_argument("--methods", nargs="+", default=list(methods), help="(%(default)s)")
+    parser.add_argument("--seeds", nargs="+", type=int, default=list(seeds), help="(%(default)s)")
+    cli.add_run_options(parser, out=f"runs/{name}", wandb="avalanche-dgp")
+    cli.add_sweep_options(parser)
+
+    def command(options: argparse.Namespace) -> int:
+        axes = {"seed": options.seeds, "method": options.methods, **(grid or {})}
+        settings = cli.settings_of(options.set)
+        configs = [
+            c for v in variants for c in expand_grid(options.presets, {**v, **settings}, axes)
+        ]
+        status = cli.launch(configs, options, group=name)
+        return status if options.dry_run else max(status, cli.main(["report", options.out]))
+
+    sys.exit(cli.with_plain_errors(command, parser.parse_args()))

@@ -1,0 +1,34 @@
+"""Chooses Space Decoupling's defaults, on validation splits of MNIST and CIFAR-100."""
+
+from common import experiment
+
+# A shared first layer, as in the Space Decoupling table, so that projection has work to do.
+SETTINGS = {
+    "defense": "none",
+    "validation": 0.1,
+    "n_tasks": 5,
+    "model": "mlp",
+    "first_layer": "shared",
+    "batch_size": 32,
+    "attacks": [],
+    "epsilons": [],
+    "similarity_samples": 0,
+    "options.gpm": {"threshold": 0.99, "threshold_step": 0, "n_samples": 300},
+    "epochs": 3,
+    "train_samples": 4500,
+}
+GRID = {
+    "options.sd.plasticity_threshold": [1.0, 0.99, 0.95, 0.8],
+    "options.sd.plasticity_leak": [0.0, 0.001, 0.01, 0.1],
+}
+STABILITY = {"options.sd.stability_threshold": 1.0, "options.sd.stability_leak": 0.0}
+if __name__ == "__main__":
+    experiment(
+        "decoupling-defaults",
+        __doc__,
+        ["permuted-mnist", "split-cifar100"],
+        ["gpm+sd"],
+        seeds=[0],
+        variants=[SETTINGS | STABILITY],
+        grid=GRID,
+    )

@@ -1,0 +1,20 @@
+"""A short run of every method on Permuted MNIST, to see whether it forgets less than SGD."""
+
+from common import experiment
+
+from avalanche_dgp.harness.config import METHODS
+
+SETTINGS = {
+    "defense": "none",
+    "n_tasks": 5,
+    "epochs": 1,
+    "train_samples": 20000,
+    "attacks": [],
+    "epsilons": [],
+    # One rate for all that use SGD, so that no method forgets less merely by moving less.
+    "per_method": {name: {"lr": 0.1} for name in METHODS if not name.startswith(("adam", "adns"))},
+}
+if __name__ == "__main__":
+    experiment(
+        "method-check", __doc__, ["permuted-mnist"], list(METHODS), seeds=[0], variants=[SETTINGS]
+    )

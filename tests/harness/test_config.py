@@ -1,0 +1,115 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from avalanche_dgp.errors import OptionError
+from avalanche_dgp.harness.config_files import load_config, parse_assignment, protocol_changes
+from avalanche_dgp.harness.yaml_reader import parse_yaml
+from tests.support import python
+
+TEXT = "extends: rotated-mnist\nlr: 1e-3\nattack_settings:\n  fgsm: {eps: 8/255}  # é\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_extends_a_preset_however_it_is_saved(tmp_path, encoding, newline):
+    (path := tmp_path / "mine.yaml").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    config = load_config(path)
+    assert (config.lr, config.attack_settings["fgsm"].eps) == (0.001, 8 / 255)
+    assert (config.stream, config.epochs, config.benchmark) == ("rotated", 10, "rotated-mnist")
+    assert protocol_changes(config) == {"lr": 0.001, "attack_settings.fgsm.eps": 8 / 255}
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False), st.integers(0, 999), st.integers(1, 999))
+def test_numbers_are_numbers(value, top, bottom):
+    text = f"[{value!r}, {top}/{bottom}, {top} / {bottom}, {top:04}, '{top}/{bottom}']"
+    assert parse_yaml(text, "") == [value, top / bottom, top / bottom, top, f"{top}/{bottom}"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "training", "budgets", "dgp", "paper_lambda"),
+    [
+        ("permuted-mnist", (32, 10, 0.05), (20, 2, 40, 25), (0.99, 0.999, 0.996, 300), 50),
+        ("rotated-mnist", (32, 10, 0.05), (20, 2, 40, 25), (0.99, 0.999, 0.996, 300), 50),
+        ("split-cifar100", (10, 100, 0.05), (2, 1, 4, 4), (0.97, 0.996, 0.99, 100), 1),
+        ("split-mini-imagenet", (10, 20, 0.1), (2, 1, 4, 2), (0.96, 0.996, 0.996, 100), 1),
+    ],
+)
+def test_presets_carry_tables_4_and_5(preset, training, budgets, dgp, paper_lambda):
+    config = load_config(preset)
+    assert (config.batch_size, config.epochs, config.lr) == training
+    auto, pgd, fgsm = (config.attack_settings[name] for name in ("autoattack", "pgd", "fgsm"))
+    assert [auto.eps, pgd.step_size, pgd.eps, fgsm.eps] == [levels / 255 for levels in budgets]
+    names = "threshold", "gradient_threshold", "compression_threshold", "n_samples"
+    assert tuple(config.options["dgp"][name] for name in names) == dgp
+    assert config.options["igr"]["weight"] * config.batch_size == pytest.approx(paper_lambda)
+    assert protocol_changes(config) == {}
+
+
+def test_a_methods_own_rate_applies_unless_the_user_sets_one():
+    assert load_config("permuted-mnist", {"method": "sgd"}).lr == 0.1
+    assert load_config("split-cifar100", {"method": "sgd"}).lr == 0.05
+    assert load_config("permuted-mnist", {"method": "sgd", "lr": 0.3}).lr == 0.3
+    assert load_config("permuted-mnist", {"method": "adam-nscl+sd"}).optimizer == "adam"
+
+
+def test_only_settings_in_effect_tell_runs_apart():
+    def fingerprint(**settings):
+        return load_config("permuted-mnist", settings).fingerprint()
+
+    assert fingerprint() == fingerprint(seed=3) == fingerprint(**{"options.ewc.ewc_lambda": 1})
+    assert fingerprint() != fingerprint(**{"options.dgp.threshold.body.fc2": 0.5})
+    assert fingerprint(attacks=["pgd", "fgsm"]) == fingerprint(attacks="fgsm,pgd") != fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("epoch=1", "Did you mean 'epochs'"),
+        ("threshold=0.9", "options.gpm.threshold or options.dgp.threshold"),
+        ("attack_settings.pgd.step=3", "Did you mean 'steps'"),
+        ("method=dpg", "must be one of"),
+        ("attacks=[fsgm]", "Did you mean 'fgsm'"),
+        ("options.dpg.threshold=0.9", "section of options"),
+        ("epochs=0", "greater than or equal to 1"),
+        ("epochs=true", "valid integer"),
+        ("lr=0,05", "valid number, not '0,05'"),
+        ("lr=1/0", "divides by zero"),
+        ("attack_settings.fgsm.eps=8", "write 8/255"),
+        ("epochs", "KEY=VALUE"),
+        ("attacks=[fgsm", "not valid YAML"),
+    ],
+)
+def test_a_bad_setting_is_named(assignment, message):
+    with pytest.raises(OptionError, match=message):
+        load_config("permuted-mnist", dict([parse_assignment(assignment)]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: permuted-mnist\nlr: 1\nlr: 2", "given twice"),
+        ("extends: permuted_mnist", "Did you mean 'permuted-mnist'"),
+        ("extends: mine.yaml", "extends itself"),
+        ("epochs: 1", "extends: PRESET"),
+        ("extends: permuted-mnist\nlr: !!python/name:os.getcwd", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(OptionError, match=message):
+        load_config(tmp_path / "mine.yaml")
+
+
+def test_help_and_config_errors_import_nothing_heavy():
+    script = """
+import contextlib, sys
+from avalanche_dgp.cli import main
+with contextlib.suppress(SystemExit):
+    main(["run", "--help"])
+assert main(["run", "permuted-mnist", "--set", "epoch=1"]) == 2
+print(sorted({"torch", "avalanche", "matplotlib", "wandb"} & set(sys.modules)))
+"""
+    printed = python("-c", script)
+    assert "split-cifar100" in printed
+    assert printed.endswith("[]\n")

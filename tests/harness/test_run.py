@@ -1,0 +1,210 @@
+import importlib.util
+import json
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from PIL import Image
+
+from avalanche_dgp.harness import assembly, evaluation
+from avalanche_dgp.harness.config import DEFENSES, METHODS
+from avalanche_dgp.harness.config_files import preset_names
+from avalanche_dgp.harness.results import load_results
+from avalanche_dgp.storage import load_tensors
+from tests.benchmarks.files import pixels, write_cifar_npz, write_mini_imagenet, write_mnist
+from tests.support import relative
+
+SMALL = ["model_options.hidden=[24,24]"]
+
+
+def final_weights(folder):
+    (checkpoint,) = folder.rglob("checkpoint.pt")
+    return {k.removeprefix("model."): v for k, v in load_tensors(checkpoint)["model"].items()}
+
+
+def test_the_result_file(cli, tmp_path):
+    status, printed = cli(
+        "run",
+        "permuted-digits",
+        "--seed",
+        3,
+        settings=["n_tasks=3", "attacks=[fgsm,apgd]", "attack_settings.apgd.n_samples=3"],
+    )
+    (path,) = tmp_path.rglob("result.json")
+    result = json.loads(path.read_text())
+    assert (status, result["version"], result["config"]["seed"]) == (0, 1, 3)
+    assert str(path) in printed
+    assert result["versions"]["avalanche-lib"] == "0.6.0"
+    assert result["sample_counts"] == {
+        "clean": [450] * 3,
+        "fgsm": [20] * 3,
+        "apgd": [3] * 3,
+        "worst": [3] * 3,
+    }
+    assert result["protocol"]["changes"]["epochs"] == 1
+    assert not result["protocol"]["full"]
+    for name, matrix in result["matrices"].items():
+        assert (matrix[1][0] is None) == (name in ("apgd", "worst"))
+        bwt = (matrix[2][0] - matrix[0][0] + matrix[2][1] - matrix[1][1]) / 2
+        assert result["summary"][name] == pytest.approx({"acc": np.mean(matrix[2]), "bwt": bwt})
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_runs_with_every_defence_and_each_acts(cli, tmp_path, method):
+    def shared_weights(method, defense):
+        out = tmp_path / method / defense
+        settings = [*SMALL, "lr=0.5", "optimizer=sgd", "options.si.si_lambda=100"]
+        settings += ["options.muc-mas.side_steps=5", "options.agem.sample_size=2", "epochs=4"]
+        status, printed = cli(
+            "run",
+            "permuted-digits",
+            "--method",
+            method,
+            "--defense",
+            defense,
+            settings=settings,
+            out=out,
+        )
+        assert status == 0, printed
+        return final_weights(out)["body.fc2.weight"]
+
+    undefended, *defended = (shared_weights(method, defense) for defense in DEFENSES)
+    assert all(relative(found, undefended) > 0 for found in defended)
+    if method != "sgd":
+        assert relative(undefended, shared_weights("sgd", "none")) > 0
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    write_mnist(root)
+    write_cifar_npz(root)
+    write_mini_imagenet(root / "mini-imagenet", "csv", n_classes=10, per_class=3)
+    for seed, file in enumerate(sorted(root.rglob("*.jpg"))):  # BatchNorm needs some variance
+        Image.fromarray(pixels(84, 84, 3, seed=seed)).save(file)
+    return root
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_every_preset_runs_at_reduced_size(cli, tmp_path, data, preset):
+    status, printed = cli("run", preset, "--data", data, settings=["train_samples=4", "lr=0.001"])
+    assert status == 0, printed
+    (result,) = load_results(tmp_path)
+    assert result.summary["fgsm"].bwt is not None
+    assert min(sizes[-1] for sizes in result.subspace_sizes.values()) > 0
+
+
+def test_own_data_and_model_with_paths_relative_to_the_config(cli, tmp_path):
+    np.savez(tmp_path / "pets.npz", x=pixels(80, 6, 6, 3), y=np.arange(80) % 4 + 1)
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def build(input_shape, n_classes, width):\n"
+        "    return nn.Sequential(nn.Conv2d(input_shape[0], width, 6), nn.Flatten(),\n"
+        "                         nn.Linear(width, width), nn.Linear(width, n_classes))\n"
+    )
+    (config := tmp_path / "pets.yaml").write_text(
+        "extends: permuted-digits\ndataset: pets.npz\nstream: split\nmulti_head: true\n"
+        "model: net.py:build\nmodel_options: {width: 7}\nvalidation: 0.25\n"
+    )
+    assert cli("run", config)[0] == 0
+    (result,) = load_results(tmp_path)
+    assert (result.config.benchmark, result.data.evaluated_on) == ("pets", "validation")
+    assert (result.data.train_samples, result.sample_counts["clean"]) == ([24, 24], [8, 8])
+    assert result.subspace_widths == {"model.2": 8}
+    assert final_weights(tmp_path)["3.copies.1.weight"].shape == (2, 7)
+
+    np.savez(tmp_path / "pets.npz", x=pixels(80, 6, 6, 3, seed=1), y=np.arange(80) % 4)
+    status, printed = cli("run", config)
+    assert status == 1
+    assert "different data" in printed
+    assert load_results(tmp_path) == [result]
+    assert (
+        "Did you mean 'build'" in cli("run", config, settings=[f"model={tmp_path}/net.py:biuld"])[1]
+    )
+    assert "model_options" in cli("run", config, settings=["model_options.depth=2"])[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "options.dgp.treshold=0.9"], "Did you mean 'threshold'"),
+        (["--set", "options.dgp.threshold=1.5"], "options.dgp: threshold must be between 0 and 1"),
+        (["--set", "options.ewc.ewc_lambda=-1"], "ewc_lambda must be at least 0"),
+        (["--set", "options.dgp.exclude=[haed]"], "matches nothing"),
+        (["--set", "model=alexnet"], "too small for this network"),
+        (["--set", "dataset=nowhere.npz"], "There is nothing at"),
+        (["--device", "cuda:99"], "cannot be used"),
+        (["--defense", "irg"], "defense must be one of"),
+    ],
+)
+def test_bad_options_are_refused_before_training(cli, tmp_path, arguments, message):
+    status, printed = cli("run", "permuted-digits", *arguments)
+    assert status != 0
+    assert message in printed
+    assert not list(tmp_path.rglob("checkpoint.pt"))
+
+
+def test_gem_without_its_solver_is_refused_before_training(cli, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert "quadprog" in cli("run", "permuted-digits", "--method", "gem")[1]
+
+
+def test_a_nan_loss_stops_the_run_with_advice(cli, tmp_path):
+    status, printed = cli("run", "permuted-digits", settings=["lr=1e9", "epochs=5"])
+    assert status == 1
+    assert "Lower the learning rate" in printed
+    assert not list(tmp_path.rglob("result.json"))
+
+
+@pytest.mark.parametrize("method", ["dgp", "trgp+sd", "agem", "lwf", "joint"])
+def test_an_interrupted_run_resumes_to_the_same_result(cli, tmp_path, monkeypatch, method):
+    arguments, settings = ("run", "permuted-digits", "--method", method), ["n_tasks=3", *SMALL]
+    cli(*arguments, settings=settings, out=tmp_path / "whole")
+    measure = evaluation.Measurements.measure
+
+    def stop_at_second_task(self, config, strategy, stream, task):
+        if task:
+            raise KeyboardInterrupt
+        measure(self, config, strategy, stream, task)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(evaluation.Measurements, "measure", stop_at_second_task)
+        assert cli(*arguments, settings=settings)[0] == 130
+    assert "resuming after task" in cli(*arguments, settings=settings)[1]
+    whole, resumed = (load_results(tmp_path / name)[0] for name in ("whole", "out"))
+    assert resumed.model_dump(exclude={"seconds"}) == whole.model_dump(exclude={"seconds"})
+    expected = final_weights(tmp_path / "whole")
+    assert all(found.equal(expected[k]) for k, found in final_weights(tmp_path / "out").items())
+
+
+def test_a_run_never_overwrites_or_resumes_another_config(cli, tmp_path):
+    cli("run", "permuted-digits")
+    (first,) = tmp_path.rglob("result.json")
+    content = first.read_bytes()
+    assert "finished already" in cli("run", "permuted-digits")[1]
+    cli("run", "permuted-digits", settings=["lr=0.01"])
+    (second,) = set(tmp_path.rglob("result.json")) - {first}
+    assert first.read_bytes() == content
+    for name in ("result.json", "checkpoint.pt"):  # as if a user had mixed up the folders
+        second.unlink(missing_ok=True)
+        second.with_name(name).write_bytes(first.with_name(name).read_bytes())
+        assert "different config" in cli("run", "permuted-digits", settings=["lr=0.01"])[1]
+    with FileLock(first.with_name(".lock")):
+        assert "Another process" in cli("run", "permuted-digits")[1]
+
+
+@pytest.mark.parametrize(("available", "expected"), [(True, "cuda"), (False, "cpu")])
+def test_auto_picks_a_gpu_where_there_is_one(monkeypatch, available, expected):
+    monkeypatch.setattr(assembly.torch.cuda, "is_available", lambda: available)
+    assert assembly.pick_device("auto").type == expected
+
+
+def test_the_demo_shows_dgp_keeping_what_sgd_loses(cli, tmp_path):
+    settings = ["epochs=30", "train_samples=null", "attack_settings.fgsm.n_samples=null"]
+    settings += ["model_options.hidden=[64,64]"]
+    status, printed = cli("demo", settings=settings)
+    bwt = {result.config.method: result.summary["fgsm"].bwt for result in load_results(tmp_path)}
+    assert status == 0
+    assert all(word in printed for word in ("clean ACC", "fgsm BWT", "gpm", "demo.png"))
+    assert (tmp_path / "out/demo.png").read_bytes().startswith(b"\x89PNG")
+    assert bwt["dgp"] > bwt["sgd"] + 5
