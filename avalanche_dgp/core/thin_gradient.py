@@ -82,6 +82,10 @@ class ThinGradient:
     def detach(self) -> None:
         vars(self.layer.module).pop("forward", None)
 
+    def forget_earlier_passes(self) -> None:
+        """A model may differentiate itself in its forward pass, which must not count."""
+        self._factors.clear()
+
     @torch.no_grad()
     def add_projected_gradient(self) -> None:
         """Call after projecting `.grad`, which holds whatever reached the layer another way."""

@@ -34,6 +34,6 @@ class TaskRouted(MultiTaskModule):
 def missing_labels_error(module: object) -> IncompatibleError:
     return IncompatibleError(
         f"{type(module).__name__} has parts per task and needs task labels. Call it as "
-        "model(x, task_label), and build the benchmark with task labels (return_task_id=True, or "
-        "task_labels=True in nc_benchmark)."
+        "model(x, task_label) from a MultiTaskModule, and give the stream task labels "
+        "(return_task_id=True; task_labels=True in nc_benchmark; with_task_labels when online)."
     )

@@ -59,6 +59,7 @@ class Enforcement:
     def end_forward(self) -> None:
         for thin in self._thin:
             thin.detach()
+            thin.forget_earlier_passes()
 
     def project_gradients(self) -> None:
         self.undo_shortcuts()
@@ -92,7 +93,8 @@ class Enforcement:
         self._guard.restore_held()
 
     def undo_shortcuts(self) -> None:
-        self.end_forward()
+        for thin in self._thin:
+            thin.detach()
         while self._switched_off:
             self._switched_off.pop().requires_grad_(True)
 

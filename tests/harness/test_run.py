@@ -54,7 +54,7 @@ def test_every_method_runs_with_every_defence_and_each_acts(cli, tmp_path, metho
     def shared_weights(method, defense):
         out = tmp_path / method / defense
         settings = [*SMALL, "lr=0.5", "optimizer=sgd", "options.si.si_lambda=100"]
-        settings += ["options.muc-mas.side_steps=5", "options.agem.sample_size=2", "epochs=4"]
+        settings += ["options.muc-mas.side_steps=5", "options.agem.sample_size=2", "epochs=12"]
         status, printed = cli(
             "run",
             "permuted-digits",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from avalanche import models as stock
 from avalanche import training
-from avalanche.benchmarks import nc_benchmark
+from avalanche.benchmarks import nc_benchmark, with_task_labels
 from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.models.generator import MlpVAE
 from avalanche.models.packnet import PackNetModel
@@ -76,7 +76,7 @@ OPTIONS = {
     "Cumulative": {},
     "Replay": {"mem_size": 6},
     "GenerativeReplay": {"generator_strategy": generator},
-    "GSS_greedy": {"mem_size": 24, "input_size": [1, 6, 6]},
+    "GSS_greedy": {"mem_size": 48, "train_epochs": 8, "input_size": [1, 6, 6]},
     "LwF": {"alpha": 1, "temperature": 2},
     "AGEM": {"patterns_per_exp": 6, "sample_size": 4},
     "GEM": {"patterns_per_exp": 6},
@@ -255,6 +255,18 @@ def test_online_streams(boundaries, size):
     assert kept.drift < 1e-4 < kept.moved
     assert plugin.state.tasks_seen == 2
     assert forgetting(strategy_of(mlp()), tasks, stream=stream).drift > 1e-2
+
+
+def test_an_online_stream_with_a_first_layer_per_task():
+    tasks = random_tasks()
+    stream = [
+        list(with_task_labels(split_online_stream([experience], 3, access_task_boundaries=True)))
+        for experience in benchmark_of(tasks).train_stream
+    ]
+    model = per_task_first_layer(mlp())
+    kept = forgetting(strategy_of(model, [exact_dgp()]), tasks, stream=stream)
+    assert kept.drift < 1e-4 < kept.moved
+    assert model.model[1].tasks == [0, 1]
 
 
 def test_a_change_of_task_labels_ends_a_task_in_a_stream_without_boundaries():
