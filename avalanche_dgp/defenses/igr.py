@@ -1,7 +1,7 @@
 """Input Gradient Regularization (Ross and Doshi-Velez 2018)."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ class IGRPlugin(Plugin):
         super().__init__()
         self.weight = options.number("weight", weight)
         self.squared = options.flag("squared", squared)
-        self._attention: ExitStack | None = None
+        self._forward_pass: ExitStack | None = None
+        self._input: Tensor | None = None
 
     def penalty(self, criterion: Criterion, output: Tensor, target: Tensor, x: Tensor) -> Tensor:
         loss = criterion(output, target)
@@ -60,27 +61,45 @@ class IGRPlugin(Plugin):
         strategy.mbatch[0] = strategy.mb_x.detach().requires_grad_()
         if _replays_apart(strategy):
             strategy.mb_buffer_x = strategy.mb_buffer_x.detach().requires_grad_()
-        if self._attention is None:
-            self._attention = ExitStack()
-            self._attention.enter_context(differentiable_attention())
+        self.after_forward(strategy)  # in case the last forward pass raised
+        self._input, self._forward_pass = None, ExitStack()
+        self._forward_pass.enter_context(differentiable_attention())
+        self._forward_pass.enter_context(self._input_kept_private(strategy))
 
     def after_forward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        if self._attention is not None:
-            self._attention.close()
-            self._attention = None
+        if self._forward_pass is not None:
+            self._forward_pass.close()
+            self._forward_pass = None
 
     def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         criterion = strategy._criterion
         if isinstance(criterion, IGRLoss):
             criterion = criterion.criterion
-        penalty = self.penalty(criterion, strategy.mb_output, strategy.mb_y, strategy.mb_x)
+        x, self._input = strategy.mb_x if self._input is None else self._input, None
+        penalty = self.penalty(criterion, strategy.mb_output, strategy.mb_y, x)
         if _replays_apart(strategy):
             replayed = strategy.mb_buffer_out, strategy.mb_buffer_y, strategy.mb_buffer_x
             penalty = (penalty + self.penalty(criterion, *replayed)) / 2
         strategy.loss = strategy.loss + penalty
 
-    def after_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        strategy.mbatch[0] = strategy.mb_x.detach()  # other plugins store it
+    @contextmanager
+    def _input_kept_private(self, strategy: Strategy) -> Iterator[None]:
+        """Plugins such as GSS store `mb_x` after the forward pass, and must not store a graph."""
+        original, own = strategy.forward, vars(strategy).get("forward")
+
+        def forward() -> Tensor:
+            output = original()
+            if self._input is None:
+                self._input, strategy.mbatch[0] = strategy.mb_x, strategy.mb_x.detach()
+            return output
+
+        strategy.forward = forward
+        try:
+            yield
+        finally:
+            del strategy.forward
+            if own is not None:
+                strategy.forward = own
 
 
 class IGRLoss(IGRPlugin):

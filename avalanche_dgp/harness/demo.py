@@ -8,7 +8,7 @@ from avalanche_dgp.harness.config_files import load_whole_config
 from avalanche_dgp.storage import PathLike
 
 _METHODS = ("sgd", "gpm", "dgp")
-_SETTINGS = {"attacks": ["pgd", "apgd"], "attack_settings.apgd.schedule": "all", "epsilons": []}
+_SETTINGS = {"attacks": ["pgd"], "epsilons": []}
 
 
 def demo(out: PathLike, settings: Mapping[str, Any], device: str) -> None:
@@ -29,5 +29,5 @@ def demo(out: PathLike, settings: Mapping[str, Any], device: str) -> None:
     next(draw_figures(groups)).figure.savefig(plot, dpi=130)
     print(f"\n{terminal_report(groups, notes=False)}")
     print("ACC is the mean accuracy at the end, in percent; BWT is its change since each task")
-    print("was learnt. pgd and apgd (AutoAttack's gradient half) give the robust figures.")
+    print("was learnt. The pgd columns are the robust figures: accuracy under attack.")
     print(f"Plot: {plot}")

@@ -201,7 +201,7 @@ def test_auto_picks_a_gpu_where_there_is_one(monkeypatch, available, expected):
 
 def test_the_demo_shows_dgp_keeping_what_sgd_loses(cli, tmp_path):
     settings = ["epochs=30", "train_samples=null", "attack_settings.fgsm.n_samples=null"]
-    settings += ["model_options.hidden=[64,64]"]
+    settings += ["n_tasks=3"]
     status, printed = cli("demo", settings=settings)
     bwt = {result.config.method: result.summary["fgsm"].bwt for result in load_results(tmp_path)}
     assert status == 0
