@@ -20,7 +20,8 @@ def experiment(
     methods: Sequence[str],
     *,
     seeds: Sequence[int] = range(5),
-    variants: Sequence[Mapping[str, Any]] = ({},),
+    settings: Mapping[str, Any],
+    per_preset: Mapping[str, Mapping[str, Any]] | None = None,
     grid: Mapping[str, list[Any]] | None = None,
 ) -> None:
     parser = argparse.ArgumentParser(description=description)
@@ -32,10 +33,10 @@ def experiment(
 
     def command(options: argparse.Namespace) -> int:
         axes = {"seed": options.seeds, "method": options.methods, **(grid or {})}
-        settings = cli.settings_of(options.set)
-        configs = [
-            c for v in variants for c in expand_grid(options.presets, {**v, **settings}, axes)
-        ]
+        configs = []
+        for preset in options.presets:
+            own = {**settings, **(per_preset or {}).get(preset, {}), **cli.settings_of(options.set)}
+            configs += expand_grid([preset], own, axes)
         status = cli.launch(configs, options, group=name)
         return status if options.dry_run else max(status, cli.main(["report", options.out]))
 

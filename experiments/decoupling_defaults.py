@@ -14,21 +14,21 @@ SETTINGS = {
     "epsilons": [],
     "similarity_samples": 0,
     "options.gpm": {"threshold": 0.99, "threshold_step": 0, "n_samples": 300},
-    "epochs": 3,
-    "train_samples": 4500,
 }
 GRID = {
-    "options.sd.plasticity_threshold": [1.0, 0.99, 0.95, 0.8],
+    "options.sd.plasticity_threshold": [1.0, 0.99, 0.95],
     "options.sd.plasticity_leak": [0.0, 0.001, 0.01, 0.1],
 }
 STABILITY = {"options.sd.stability_threshold": 1.0, "options.sd.stability_leak": 0.0}
-if __name__ == "__main__":
-    experiment(
-        "decoupling-defaults",
-        __doc__,
-        ["permuted-mnist", "split-cifar100"],
-        ["gpm+sd"],
-        seeds=[0],
-        variants=[SETTINGS | STABILITY],
-        grid=GRID,
-    )
+# A leak acts at every step, so each task gets thousands of steps.
+PER_PRESET = {"permuted-mnist": {"epochs": 2}, "split-cifar100": {"epochs": 10}}
+experiment(
+    "decoupling-defaults",
+    __doc__,
+    list(PER_PRESET),
+    ["gpm+sd"],
+    seeds=[0],
+    settings=SETTINGS | STABILITY,
+    per_preset=PER_PRESET,
+    grid=GRID,
+)

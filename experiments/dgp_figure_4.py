@@ -3,4 +3,4 @@
 from common import AUTOATTACK_THROUGHOUT, experiment
 
 SETTINGS = {"defense": "distillation", **AUTOATTACK_THROUGHOUT}
-experiment("distillation", __doc__, ["permuted-mnist"], ["sgd", "gem", "gpm"], variants=[SETTINGS])
+experiment("distillation", __doc__, ["permuted-mnist"], ["sgd", "gem", "gpm"], settings=SETTINGS)

@@ -7,5 +7,5 @@ experiment(
     __doc__,
     ["split-mini-imagenet"],
     PAPER_METHODS,
-    variants=[AUTOATTACK_THROUGHOUT],
+    settings=AUTOATTACK_THROUGHOUT,
 )

@@ -2,4 +2,4 @@
 
 from common import AUTOATTACK_THROUGHOUT, PAPER_METHODS, experiment
 
-experiment("cifar100", __doc__, ["split-cifar100"], PAPER_METHODS, variants=[AUTOATTACK_THROUGHOUT])
+experiment("cifar100", __doc__, ["split-cifar100"], PAPER_METHODS, settings=AUTOATTACK_THROUGHOUT)

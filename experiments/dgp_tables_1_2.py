@@ -7,5 +7,5 @@ experiment(
     __doc__,
     ["permuted-mnist", "rotated-mnist"],
     PAPER_METHODS,
-    variants=[AUTOATTACK_THROUGHOUT],
+    settings=AUTOATTACK_THROUGHOUT,
 )

@@ -14,7 +14,4 @@ SETTINGS = {
     # One rate for all that use SGD, so that no method forgets less merely by moving less.
     "per_method": {name: {"lr": 0.1} for name in METHODS if not name.startswith(("adam", "adns"))},
 }
-if __name__ == "__main__":
-    experiment(
-        "method-check", __doc__, ["permuted-mnist"], list(METHODS), seeds=[0], variants=[SETTINGS]
-    )
+experiment("method-check", __doc__, ["permuted-mnist"], list(METHODS), seeds=[0], settings=SETTINGS)
