@@ -17,6 +17,8 @@ from avalanche_dgp.core.moments import LayerMoments, Moment
 from avalanche_dgp.errors import IncompatibleError, LayerTooWideError
 
 Forward = Callable[[Tensor], Any]
+# A layer, its rows, and their derivatives if they depend on the input.
+_Seen = tuple[LinearMap, Tensor, Tensor | None]
 JACOBIAN_MODES = ("sum", "exact", "random")
 RANDOM_DIRECTIONS = 4
 # Decomposing a moment takes it, its residual, the eigenvectors and LAPACK's work space.
@@ -47,20 +49,24 @@ class Collector:
         self._forward_mode = True
 
     def observe(self, forward: Forward, x: Tensor, directions: Iterable[Tensor]) -> None:
-        with torch.no_grad(), self._tapping(self._add_inputs):
-            forward(x)
+        has_inputs = False
         for direction in directions:
-            if not x.is_floating_point():
-                raise IncompatibleError(
-                    f"DGP differentiates by the input, which is {x.dtype} here. "
-                    "Give the model floating-point input, or use GPMPlugin."
-                )
-            for layer, rows in self._derivatives(forward, x, direction):
-                self._add(layer, self.moments[layer.name].derivatives, rows)
+            for layer, rows, derivatives in self._differentiate(forward, x, direction):
+                if not has_inputs:
+                    self._add_inputs(layer, rows)
+                if derivatives is not None:
+                    self._add(layer, self.moments[layer.name].derivatives, derivatives)
+            has_inputs = True
+        if not has_inputs:
+            with torch.no_grad(), self._tapping(self._add_inputs):
+                forward(x)
 
-    def _derivatives(
-        self, forward: Forward, x: Tensor, direction: Tensor
-    ) -> list[tuple[LinearMap, Tensor]]:
+    def _differentiate(self, forward: Forward, x: Tensor, direction: Tensor) -> list[_Seen]:
+        if not x.is_floating_point():
+            raise IncompatibleError(
+                f"DGP differentiates by the input, which is {x.dtype} here. "
+                "Give the model floating-point input, or use GPMPlugin."
+            )
         if self._forward_mode:
             try:
                 return self._by_forward_mode(forward, x, direction)
@@ -69,14 +75,12 @@ class Collector:
                 self._forward_mode = False
         return self._by_double_backward(forward, x, direction)
 
-    def _by_forward_mode(
-        self, forward: Forward, x: Tensor, direction: Tensor
-    ) -> list[tuple[LinearMap, Tensor]]:
-        found = []
+    def _by_forward_mode(self, forward: Forward, x: Tensor, direction: Tensor) -> list[_Seen]:
+        found: list[_Seen] = []
 
         def keep(layer: LinearMap, rows: Tensor) -> None:
-            if (tangent := forward_ad.unpack_dual(rows).tangent) is not None:
-                found.append((layer, tangent.clone()))
+            primal, tangent = forward_ad.unpack_dual(rows)
+            found.append((layer, primal.detach(), None if tangent is None else tangent.detach()))
 
         with torch.no_grad(), forward_ad.dual_level(), self._tapping(keep):
             with warnings.catch_warnings():  # torch's first dual warns about torch's own code
@@ -85,28 +89,26 @@ class Collector:
             forward(dual)
         return found
 
-    def _by_double_backward(
-        self, forward: Forward, x: Tensor, direction: Tensor
-    ) -> list[tuple[LinearMap, Tensor]]:
+    def _by_double_backward(self, forward: Forward, x: Tensor, direction: Tensor) -> list[_Seen]:
         """J v is the derivative of (Jᵀu) · v by u."""
         seen: list[tuple[LinearMap, Tensor]] = []
+        tangents: dict[Tensor, Tensor | None] = {}
         with torch.enable_grad():
             x = x.detach().requires_grad_()
-            with self._tapping(lambda layer, rows: seen.append((layer, rows.clone()))):
+            with self._tapping(lambda layer, rows: seen.append((layer, rows))):
                 forward(x.clone())
-            seen = [(layer, rows) for layer, rows in seen if rows.requires_grad]
-            if not seen:
-                return []
-            probes = [torch.zeros_like(rows, requires_grad=True) for _, rows in seen]
-            try:
-                pulled = torch.autograd.grad([r for _, r in seen], x, probes, create_graph=True)
-                tangents = torch.autograd.grad(pulled, probes, direction)
-            except RuntimeError as error:
-                raise IncompatibleError(
-                    "The model has an operation with neither a forward-mode nor a second "
-                    f"derivative, and DGP needs one ({error}). Replace it, or use GPMPlugin."
-                ) from error
-        return [(layer, tangent) for (layer, _), tangent in zip(seen, tangents, strict=True)]
+            if varying := [rows for _, rows in seen if rows.requires_grad]:
+                probes = [torch.zeros_like(rows, requires_grad=True) for rows in varying]
+                try:
+                    pulled = torch.autograd.grad(varying, x, probes, create_graph=True)
+                    pushed = torch.autograd.grad(pulled, probes, direction, allow_unused=True)
+                except RuntimeError as error:
+                    raise IncompatibleError(
+                        "The model has an operation with neither a forward-mode nor a second "
+                        f"derivative, and DGP needs one ({error}). Replace it, or use GPMPlugin."
+                    ) from error
+                tangents = dict(zip(varying, pushed, strict=True))
+        return [(layer, rows.detach(), tangents.get(rows)) for layer, rows in seen]
 
     def _add_inputs(self, layer: LinearMap, rows: Tensor) -> None:
         if layer.name not in self.moments:
@@ -121,6 +123,8 @@ class Collector:
     @contextmanager
     def _tapping(self, receive: Callable[[LinearMap, Tensor], None]) -> Iterator[None]:
         def tap(layer: LinearMap, module: nn.Module, args: Any, kwargs: Any) -> None:
+            # On copies, since the model may go on to change its activations in place.
+            args, kwargs = _copies(args, kwargs)
             receive(layer, layer.rows(args, kwargs))
 
         with ExitStack() as hooks:
@@ -128,6 +132,15 @@ class Collector:
                 hook = partial(tap, layer)
                 hooks.enter_context(layer.module.register_forward_pre_hook(hook, with_kwargs=True))
             yield
+
+
+def _copies(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A tensor that is given twice, as in self-attention, stays one tensor."""
+    clones = {id(a): a.clone() for a in (*args, *kwargs.values()) if isinstance(a, Tensor)}
+    return (
+        tuple(clones.get(id(a), a) for a in args),
+        {name: clones.get(id(a), a) for name, a in kwargs.items()},
+    )
 
 
 def require_memory(layer: LinearMap, n_rows: int) -> None:

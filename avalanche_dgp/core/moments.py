@@ -10,7 +10,7 @@ from torch import Tensor
 # energy is their square.
 ROUND_OFF = 1e-12
 _CHUNK_ENTRIES = 2**19
-_BLOCK_COLUMNS = 96
+_BLOCK_COLUMNS = 48
 
 
 class Moment:
@@ -55,68 +55,108 @@ class Moment:
     def total(self) -> float:
         if self._upper is not None:
             return float(self._upper.trace())
-        return sum(float(rows.square().sum()) for rows in self._rows)
+        return sum(float(rows.norm()) ** 2 for rows in self._rows)
 
     def along(self, directions: Tensor) -> Tensor:
         """The energy along each column of `directions`."""
-        if self._upper is not None:
-            return ((self._gram() @ directions) * directions).sum(0).clamp(min=0)
-        return (self._stacked() @ directions).square().sum(0)
+        return self.split(directions).held
 
-    def leading(
-        self, *, outside: Tensor | None = None, energy: float = math.inf
-    ) -> tuple[Tensor, Tensor]:
-        """The fewest principal directions that hold `energy`, and the energy along each.
-
-        The part in the span of the orthonormal columns `outside` is taken out first. Directions
-        at round-off level are never returned.
-        """
-        known = torch.zeros(self.width, 0, dtype=torch.float64) if outside is None else outside
-        rows = None
+    def split(self, basis: Tensor) -> "Split":
+        """The moment's part in the span of the orthonormal columns `basis`, and the rest."""
         if self._upper is None:
-            rows = self._stacked()
-            rows = rows - (rows @ known) @ known.T
-            residual = rows @ rows.T
-        else:
-            residual = self._gram()
-            residual -= (residual @ known) @ known.T
-            residual -= known @ (known.T @ residual)
-        values, vectors = torch.linalg.eigh(residual)
-        values = values.flip(0)
-        wanted = (values > ROUND_OFF * self.total) & (values.cumsum(0) - values < energy)
-        count = min(int(wanted.sum()), self.width - known.shape[1])
-        values, vectors = values[:count], vectors[:, len(values) - count :].flip(1)
-        if rows is not None:
-            vectors = rows.T @ (vectors / values.sqrt())
-        if count and values[-1] < 1e-6 * self.total:
-            # Weak directions magnify round-off, which would cost the basis its orthogonality.
-            vectors = torch.linalg.qr(vectors - known @ (known.T @ vectors)).Q
-        return vectors.contiguous(), values.clone()
+            return _RowSplit(self._stacked(), basis, self.total)
+        upper = self._upper.cpu()
+        return _GramSplit(upper.triu().add_(upper.triu(1).T), basis, self.total)
+
+    def leading(self) -> tuple[Tensor, Tensor]:
+        """All principal directions above round-off, and the energy along each."""
+        return self.split(torch.zeros(self.width, 0, dtype=torch.float64)).leading_rest(math.inf)
 
     def _fold(self, batches: list[Tensor], device: torch.device) -> Tensor:
         if self._upper is None:
             self._upper = torch.zeros(self.width, self.width, dtype=torch.float64, device=device)
-        upper = self._upper
-        block = _BLOCK_COLUMNS if upper.device.type == "cpu" else self.width
         for batch in batches:
             for chunk in batch.split(max(512, _CHUNK_ENTRIES // self.width)):
-                rows = chunk.to(upper)
-                # The product is symmetric, so blocks below the diagonal are left out.
-                for start in range(0, self.width, block):
-                    band = slice(start, start + block)
-                    upper[band, start:].addmm_(rows[:, band].T, rows[:, start:])
+                _add_upper_(self._upper, chunk.to(self._upper).T)
         self._rows = []
-        return upper
-
-    def _gram(self) -> Tensor:
-        assert self._upper is not None
-        upper = self._upper.cpu()
-        return upper.triu().add_(upper.triu(1).T)
+        return self._upper
 
     def _stacked(self) -> Tensor:
         if len(self._rows) != 1:
             self._rows = [torch.cat([torch.zeros(0, self.width, dtype=torch.float64), *self._rows])]
         return self._rows[0]
+
+
+class Split:
+    """`held` is the energy along each known direction."""
+
+    held: Tensor
+
+    def __init__(self, data: Tensor, known: Tensor, total: float) -> None:
+        self._data, self._known, self._total = data, known, total
+        self._product = data @ known
+
+    def leading_rest(self, energy: float) -> tuple[Tensor, Tensor]:
+        """The rest's fewest principal directions that hold `energy`, and the energy along each.
+
+        Directions at round-off level are never returned.
+        """
+        known = self._known
+        values, vectors = torch.linalg.eigh(self._upper_of_rest(), UPLO="U")
+        values = values.flip(0)
+        wanted = (values > ROUND_OFF * self._total) & (values.cumsum(0) - values < energy)
+        count = min(int(wanted.sum()), known.shape[0] - known.shape[1])
+        vectors, values = vectors[:, len(values) - count :].flip(1), values[:count].clone()
+        directions = self._directions(vectors, values)
+        if count and values[-1] < 1e-7 * self._total:
+            # Weak directions magnify round-off, which would cost the basis its orthogonality.
+            directions = torch.linalg.qr(directions - known @ (known.T @ directions)).Q
+        return directions.contiguous(), values
+
+    def _upper_of_rest(self) -> Tensor:
+        raise NotImplementedError
+
+    def _directions(self, vectors: Tensor, values: Tensor) -> Tensor:
+        return vectors
+
+
+class _RowSplit(Split):
+    """Fewer rows R than columns: with C = R K, decompose the small matrix R Rᵀ − C Cᵀ."""
+
+    def __init__(self, data: Tensor, known: Tensor, total: float) -> None:
+        super().__init__(data, known, total)
+        self.held = self._product.square().sum(0)
+
+    def _upper_of_rest(self) -> Tensor:
+        rest = self._data.new_zeros(len(self._data), len(self._data))
+        _add_upper_(rest, self._data)
+        return _add_upper_(rest, self._product, sign=-1)
+
+    def _directions(self, vectors: Tensor, values: Tensor) -> Tensor:
+        weights = vectors / values.sqrt()
+        return (self._data.T @ weights).addmm_(self._known, self._product.T @ weights, alpha=-1)
+
+
+class _GramSplit(Split):
+    """With X = G K − K (Kᵀ G K) / 2, the rest of G is G − X Kᵀ − K Xᵀ."""
+
+    def __init__(self, data: Tensor, known: Tensor, total: float) -> None:
+        super().__init__(data, known, total)
+        self.held = (self._product * known).sum(0).clamp(min=0)
+
+    def _upper_of_rest(self) -> Tensor:
+        known = self._known
+        half = torch.addmm(self._product, known, known.T @ self._product, alpha=-0.5) @ known.T
+        return self._data - half - half.T
+
+
+def _add_upper_(target: Tensor, factor: Tensor, sign: int = 1) -> Tensor:
+    """Add factor · factorᵀ, leaving out the blocks below the diagonal."""
+    block = max(_BLOCK_COLUMNS, len(target) // 8) if target.is_cpu else len(target)
+    for start in range(0, len(target), block):
+        band = slice(start, start + block)
+        target[band, start:].addmm_(factor[band], factor[start:].T, alpha=sign)
+    return target
 
 
 class LayerMoments(NamedTuple):

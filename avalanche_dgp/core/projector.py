@@ -7,7 +7,7 @@ from torch import Tensor
 
 from avalanche_dgp.core.subspace import complement
 
-_STAIR_COLUMNS = 192
+_STAIR_COLUMNS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +38,12 @@ class CompiledProjector:
     def __init__(self, projector: Projector, device: torch.device, dtype: torch.dtype) -> None:
         self.is_hard, self.scale = projector.is_hard, projector.scale
         self.device, self.dtype = device, torch.promote_types(dtype, torch.float32)
-        basis, strength = projector.basis, projector.strength
+        basis, strength = projector.basis.to(self.dtype), projector.strength
         width, size = basis.shape
         self._dense: Tensor | None = None
         self._keeps = False
         if strength is not None and not bool((strength == 1).all()):
-            basis = basis * strength.sqrt()
+            basis = basis * strength.sqrt().to(self.dtype)
             if 2 * size > width:
                 dense = torch.eye(width, dtype=basis.dtype) - basis @ basis.T
                 self._dense, basis = dense.to(device, self.dtype), basis[:, :0]
@@ -77,7 +77,7 @@ def _staircase(factor: Tensor, device: torch.device) -> list[tuple[int, Tensor]]
     This saves up to a quarter of the work, where the subspace is about half the space.
     """
     size = factor.shape[1]
-    if size < 2 * _STAIR_COLUMNS or device.type != "cpu":
+    if size < 3 * _STAIR_COLUMNS or device.type != "cpu":
         return [(0, factor)]
     lower = torch.linalg.qr(factor.T, mode="r").R.T
     return [(i, lower[i:, i : i + _STAIR_COLUMNS]) for i in range(0, size, _STAIR_COLUMNS)]

@@ -57,12 +57,13 @@ class Subspace:
         total = moment.total
         if total == 0:
             return self
-        held = moment.along(self.basis)
+        split = moment.split(self.basis)
+        held = split.held
         missing = math.inf if share >= 1 else share * total - float(held.sum())
         energy = self.energy + held / total
         if missing <= 0 or self.is_full:
             return Subspace(self.basis, energy)
-        directions, added = moment.leading(outside=self.basis, energy=missing)
+        directions, added = split.leading_rest(missing)
         return Subspace(torch.cat([self.basis, directions], 1), torch.cat([energy, added / total]))
 
     def strongest(self, share: float) -> "Subspace":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_dgp.attacks.base import Attack, check_input
-from avalanche_dgp.attacks.gradient import nan_gradient_error
+from avalanche_dgp.attacks.gradient import FGSM, nan_gradient_error
 from avalanche_dgp.core.distributed import from_all_ranks, own_share
 from avalanche_dgp.core.isolation import evaluating, private_randomness
 from avalanche_dgp.errors import DataError, DGPError, DivergenceError, IncompatibleError
@@ -80,35 +80,60 @@ def _score(
     if len(logits.units) == 0:  # a head that is not trained yet gets nothing right
         return
     y = logits.labels(batch.y)
-    correct = _predict(logits, batch.x).eq(y).cpu()
+    wanted = {n: a for n, a in attacks.items() if bool((places < len(right[n])).all())}
+    predictions, early = _clean_pass(logits, batch.x, y, wanted)
+    correct = predictions.eq(y).cpu()
     for name, mask in right.items():
         chosen = correct & (places < len(mask))
-        if name != CLEAN:
-            check_input(attacks[name], batch.x)
+        if name != CLEAN and name not in early and not chosen.all():
+            check_input(attacks[name], batch.x)  # even where no sample is left to attack
         if name == CLEAN or len(logits.units) == 1 or not chosen.any():
             mask[places[chosen]] = True
             continue
-        x, labels = batch.x[chosen], y[chosen]
+        members = slice(None) if chosen.all() else chosen
+        x, labels = batch.x[members], y[members]
         with torch.enable_grad():
-            adversarial = attacks[name](logits, x, labels)
+            adversarial = (
+                early[name][members] if name in early else attacks[name](logits, x.clone(), labels)
+            )
         if not isinstance(adversarial, Tensor) or adversarial.shape != x.shape:
             raise IncompatibleError(
                 f"The attack {name!r} must return a tensor shaped like its input."
             )
-        if not adversarial.isfinite().all():
+        if not adversarial.sum().isfinite():
             raise nan_gradient_error()
         mask[places[chosen]] = _predict(logits, adversarial).eq(labels).cpu()
 
 
+def _clean_pass(
+    logits: ActiveLogits, x: Tensor, y: Tensor, attacks: Mapping[str, Attack]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The clean predictions. FGSM's only forward pass gives them too, so it comes along here."""
+    outputs: list[Tensor] = []
+
+    def noting(inputs: Tensor) -> Tensor:
+        outputs.append(_checked(logits(inputs)))
+        return outputs[-1]
+
+    for name, attack in attacks.items():
+        if type(attack) is FGSM and attack.eps > 0 and len(logits.units) > 1:
+            adversarial = attack(noting, x, y.clamp(min=0))
+            return outputs[0].argmax(1), {name: adversarial}
+    return _predict(logits, x), {}
+
+
 @torch.no_grad()
 def _predict(logits: ActiveLogits, x: Tensor) -> Tensor:
-    output = logits(x)
+    return _checked(logits(x)).argmax(1)
+
+
+def _checked(output: Tensor) -> Tensor:
     if not output.isfinite().all():
         raise DivergenceError(
             "The model's output is NaN or infinite, so no accuracy can be given. Check the data "
             "for NaN, or train again with a lower learning rate or IGR weight."
         )
-    return output.argmax(1)
+    return output
 
 
 @contextmanager

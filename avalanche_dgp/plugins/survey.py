@@ -22,7 +22,9 @@ from avalanche_dgp.errors import DGPError, DivergenceError
 from avalanche_dgp.integration.batches import Samples, TaskBatch, task_batches
 from avalanche_dgp.integration.model_access import base_model, weighted_forward
 
-_BATCH_SIZE = 32
+# A batch has about this many input values, which bounds the memory that its patches take.
+_VALUES_PER_BATCH = 2**19
+_MAX_BATCH = 128
 _TRACED_SAMPLES = 2
 
 
@@ -53,16 +55,19 @@ class Survey:
         ):
             yield
 
-    def batches(self, indices: Sequence[int], size: int = _BATCH_SIZE) -> Iterator[TaskBatch]:
+    def batches(self, indices: Sequence[int], size: int | None = None) -> Iterator[TaskBatch]:
+        if size is None:
+            sample = next(self.batches(self.indices[:1], 1)).x
+            size = max(1, min(_MAX_BATCH, _VALUES_PER_BATCH // sample.numel()))
         return task_batches(self.samples, indices, size, self.device)
 
     def usage(self, *, quick: bool = False) -> Usage:
-        """Trace a few samples of each task label; with `quick`, of the first batch only."""
+        """Trace a few samples of each task label; with `quick`, of the first one only."""
         model = base_model(self.model)
         layers = [layer for layer in linear_maps(model) if layer.weight.requires_grad]
         outside, traced = set(), set()
         with self.undisturbed(), called_modules(model) as called:
-            for batch in self.batches(self.indices[:_BATCH_SIZE] if quick else self.indices):
+            for batch in self.batches(self.indices[:_TRACED_SAMPLES] if quick else self.indices):
                 if batch.task not in traced:
                     traced.add(batch.task)
                     forward = weighted_forward(model, batch.task)
