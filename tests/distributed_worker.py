@@ -12,7 +12,7 @@ import avalanche_dgp as dgp
 from avalanche_dgp.attacks import FGSM
 from avalanche_dgp.metrics import adversarial_accuracy_metrics
 from avalanche_dgp.models import MLP
-from tests.support import benchmark_of, random_tasks, strategy_of
+from tests.support import benchmark_of, exact_dgp, forgetting, mlp, random_tasks, strategy_of
 
 PLUGINS = {
     "dgp": lambda: [dgp.DGPPlugin(n_samples=7, jacobian="random"), dgp.IGRPlugin(weight=0.1)],
@@ -43,8 +43,17 @@ def train_all(rank=0, world=1):
     return outcomes
 
 
+def drift_with_batch_norm():
+    """Each rank ends a task with its own statistics, so this has no one-process twin."""
+    model = mlp()
+    model.insert(2, torch.nn.BatchNorm1d(32))
+    strategy = strategy_of(DistributedDataParallel(model), [exact_dgp()])
+    return tuple(forgetting(strategy, random_tasks()))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     found = train_all(dist.get_rank(), dist.get_world_size())
+    found["batch norm"] = drift_with_batch_norm()
     torch.save(found, Path(sys.argv[1]) / f"rank{os.environ['RANK']}.pt")
     dist.destroy_process_group()

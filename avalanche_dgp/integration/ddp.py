@@ -1,5 +1,6 @@
 """Keeps DistributedDataParallel in step with a model that grows."""
 
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -13,6 +14,13 @@ def synchronise_new_parameters(strategy: Strategy) -> None:
         known = {id(p) for p in wrapper._module_parameters}
         if any(id(p) not in known for p in wrapper.module.parameters()):
             replace_model(strategy, wrapper.module)
+
+
+def synchronise_buffers(model: nn.Module) -> None:
+    """The last step leaves each rank with its own running statistics, and DDP keeps rank 0's."""
+    if isinstance(model, DistributedDataParallel) and model.broadcast_buffers:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, src=0, group=model.process_group)
 
 
 def replace_model(strategy: Strategy, model: nn.Module) -> None:

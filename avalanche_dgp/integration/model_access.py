@@ -41,12 +41,14 @@ def task_forward(model: nn.Module, task: int | None) -> Callable[[Tensor], Tenso
 
 
 def weighted_forward(model: nn.Module, task: int | None) -> Callable[[Tensor], Tensor]:
-    """As `task_forward`, but ends before a classifier by class means, which may have none yet."""
+    """Calls the model as its strategy does, but ends before a classifier by class means."""
     model = local_model(model)
-    classifier = model._modules.get("eval_classifier")
-    if classifier is not None and not list(classifier.parameters()):
-        return model._modules.get("feature_extractor") or task_forward(model, task)
-    return task_forward(model, task)
+    classifier, features = (model._modules.get(n) for n in ("eval_classifier", "feature_extractor"))
+    if classifier is not None and features is not None and not list(classifier.parameters()):
+        return features  # there may be no class means yet
+    if isinstance(model, MultiTaskModule) and task is not None:
+        return lambda x: model(x, torch.full((len(x),), task, device=x.device))
+    return model
 
 
 def per_task_modules(model: nn.Module) -> list[nn.Module]:
@@ -80,8 +82,16 @@ class ActiveLogits:
     @classmethod
     def find(cls, model: nn.Module, task: int | None, x: Tensor) -> "ActiveLogits":
         forward = task_forward(model, task)
-        with torch.no_grad():
-            logits = forward(x[:2].clone())
+        try:
+            with torch.no_grad():
+                logits = forward(x[:2].clone())
+        except (AttributeError, TypeError) as error:
+            if forward is model:
+                raise
+            raise IncompatibleError(
+                f"The model failed on an int as its task label ({error}). Attacks need that, since "
+                "a tensor of labels makes Avalanche pad the logits. Let its forward accept both."
+            ) from error
         if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
             raise IncompatibleError(
                 "Attacks need logits of shape [batch, classes], with at least two classes. "

@@ -17,7 +17,7 @@ from avalanche_dgp.core.subspace import Subspace
 from avalanche_dgp.errors import DataError, OptionError
 from avalanche_dgp.integration import online
 from avalanche_dgp.integration.batches import Samples, random_subset
-from avalanche_dgp.integration.ddp import synchronise_new_parameters
+from avalanche_dgp.integration.ddp import synchronise_buffers, synchronise_new_parameters
 from avalanche_dgp.integration.model_access import base_model, per_task_modules
 from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse, require_single
 from avalanche_dgp.plugins import consolidation
@@ -208,6 +208,7 @@ class ProjectionPlugin(Method, Plugin):
     def _remember(
         self, strategy: Strategy, samples: Samples, labels: Collection[int], classes: list[int]
     ) -> None:
+        synchronise_buffers(strategy.model)
         model, survey = base_model(strategy.model), self._survey(strategy, samples)
         usage = survey.usage(quick=len(labels) <= 1)
         state = consolidation.with_usage(self.state, model, usage)

@@ -9,7 +9,8 @@ from hypothesis import given
 from torch import nn
 
 from avalanche_dgp import IGRPlugin, per_task_first_layer, register_layer
-from avalanche_dgp.errors import ProjectionWarning
+from avalanche_dgp.errors import IncompatibleError, ProjectionWarning
+from avalanche_dgp.metrics import measure_robustness
 from tests.core.test_collection import convolutions
 from tests.support import (
     assert_keeps,
@@ -235,3 +236,16 @@ def test_each_warning_comes_once_and_only_when_it_applies():
     (unprojectable,) = caught(per_task_first_layer(odd))
     assert "1.matrix" in unprojectable
     assert "2.layer.weight" in unprojectable
+
+
+def test_a_multi_task_model_that_takes_only_tensors_of_labels():
+    class Model(stock.MTSimpleMLP):
+        def forward(self, x, task_labels):
+            return super().forward(x, task_labels.long())
+
+    benchmark, plugin = benchmark_of(random_tasks()), exact_dgp()
+    strategy = strategy_of(Model(24, 16), [plugin])
+    strategy.train(benchmark.train_stream)
+    assert plugin.subspace_sizes()["features.0"] == 6 + 12 + 1  # the inputs, and the all-ones row
+    with pytest.raises(IncompatibleError, match="int as its task label"):
+        measure_robustness(strategy.model, benchmark.test_stream[0].dataset, {})
