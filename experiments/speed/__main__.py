@@ -14,7 +14,7 @@ from avalanche_dgp.storage import write_text
 
 from . import epoch, memory_update, metric, scaling, steps
 
-PARTS = ["steps", "update", "epoch", "metric", "scaling"]
+PARTS = ["steps", "update", "epoch", "metric", "scaling", "ogd"]
 
 
 def main() -> None:
@@ -33,6 +33,7 @@ def main() -> None:
         "epoch": epoch.measure(options.rounds, options.data),
         "metric": metric.measure(options.rounds),
         "scaling": scaling.measure(),
+        "ogd": scaling.measure_ogd(),
     }
     ratios, rows = [], []
     for ratio in (ratio for name in options.only for ratio in parts[name]):
