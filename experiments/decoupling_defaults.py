@@ -17,7 +17,7 @@ SETTINGS = {
 }
 GRID = {
     "options.sd.plasticity_threshold": [1.0, 0.99, 0.95],
-    "options.sd.plasticity_leak": [0.0, 0.001, 0.01, 0.1],
+    "options.sd.plasticity_leak": [0.0, 0.001, 0.01, 0.1, 0.3, 1.0],
 }
 STABILITY = {"options.sd.stability_threshold": 1.0, "options.sd.stability_leak": 0.0}
 # A leak acts at every step, so each task gets thousands of steps.
