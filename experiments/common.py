@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from avalanche_dgp import cli
@@ -23,7 +24,9 @@ def experiment(
     settings: Mapping[str, Any],
     per_preset: Mapping[str, Mapping[str, Any]] | None = None,
     grid: Mapping[str, list[Any]] | None = None,
+    candidates: Sequence[Mapping[str, Any]] = ({},),
 ) -> None:
+    """The grid runs once for each of the `candidates`, whose settings go on top of the others."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--presets", nargs="+", default=list(presets), help="(%(default)s)")
     parser.add_argument("--methods", nargs="+", default=list(methods), help="(%(default)s)")
@@ -34,9 +37,9 @@ def experiment(
     def command(options: argparse.Namespace) -> int:
         axes = {"seed": options.seeds, "method": options.methods, **(grid or {})}
         configs = []
-        for preset in options.presets:
-            own = {**settings, **(per_preset or {}).get(preset, {}), **cli.settings_of(options.set)}
-            configs += expand_grid([preset], own, axes)
+        for preset, candidate in product(options.presets, candidates):
+            own = {**settings, **(per_preset or {}).get(preset, {}), **candidate}
+            configs += expand_grid([preset], own | cli.settings_of(options.set), axes)
         status = cli.launch(configs, options, group=name)
         return status if options.dry_run else max(status, cli.main(["report", options.out]))
 

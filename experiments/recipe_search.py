@@ -1,0 +1,26 @@
+"""Chooses the robust recipe's settings, on a validation split of Rotated MNIST."""
+
+from common import experiment
+
+SETTINGS = {
+    "defense": "adversarial",
+    "validation": 0.1,
+    "n_tasks": 3,
+    "attacks": ["pgd-20"],
+    "attack_settings.pgd-20": {"kind": "pgd", "eps": 20 / 255, "schedule": "ends"},
+    "epsilons": [],
+    "similarity_samples": 0,
+}
+MOMENTUM = {"batch_size": 128, "lr": 0.05, "momentum": 0.9}
+ADAM = {"batch_size": 128, "lr": 0.001, "optimizer": "adam"}
+WIDER = {"options.adversarial": {"eps": 0.125, "step_size": 0.075}}
+CANDIDATES = [MOMENTUM, ADAM, MOMENTUM | WIDER, {}]
+experiment(
+    "recipe-search",
+    __doc__,
+    ["rotated-mnist"],
+    ["dgp"],
+    seeds=[0],
+    settings=SETTINGS,
+    candidates=CANDIDATES,
+)
