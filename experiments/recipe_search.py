@@ -14,7 +14,8 @@ SETTINGS = {
 MOMENTUM = {"batch_size": 128, "lr": 0.05, "momentum": 0.9}
 ADAM = {"batch_size": 128, "lr": 0.001, "optimizer": "adam"}
 WIDER = {"options.adversarial": {"eps": 0.125, "step_size": 0.075}}
-CANDIDATES = [MOMENTUM, ADAM, MOMENTUM | WIDER, {}]
+COSINE = MOMENTUM | {"lr": 0.1, "lr_schedule": "cosine"}
+CANDIDATES = [{}, MOMENTUM, ADAM, MOMENTUM | WIDER, COSINE, COSINE | {"first_layer": "copy"}]
 experiment(
     "recipe-search",
     __doc__,

@@ -22,6 +22,7 @@ from avalanche_dgp.core.layers import linear_maps
 from avalanche_dgp.core.options import suggestion
 from avalanche_dgp.errors import DataError, OptionError
 from avalanche_dgp.harness.config import DATASETS, Config
+from avalanche_dgp.harness.learning_rate import LearningRate
 from avalanche_dgp.integration.model_access import per_task_modules, task_forward
 from avalanche_dgp.integration.plugin import Strategy
 from avalanche_dgp.models.per_task import TaskAwareModel
@@ -153,7 +154,7 @@ def build_strategy(
             train_mb_size=max(config.batch_size, config.n_tasks if is_joint else 1),
             train_epochs=config.epochs,
             device=device,
-            plugins=[FastLoaderPlugin(), *plugins],
+            plugins=[FastLoaderPlugin(), LearningRate(config), *plugins],
             evaluator=None,
         )
     # Even without metrics, the evaluator copies the experience eight times a step.

@@ -96,6 +96,7 @@ class Config(Settings):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: Positive
     later_lr: Positive | None = None
+    lr_schedule: Literal["constant", "cosine"] = "constant"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: Budget = 0.0
     options: dict[str, dict[str, Any]] = {}

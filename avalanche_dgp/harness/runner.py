@@ -136,8 +136,6 @@ class _Run:
         ):
             if trained <= task:
                 seed_everything(derive_seed("task", config.seed, task))
-                if task and config.later_lr and not is_joint:
-                    strategy.optimizer.param_groups[0]["lr"] = config.later_lr
                 with _timed(record, "training"):
                     strategy.train(train if is_joint else train[task], drop_last=self._drops(task))
                 trained = task + 1

@@ -31,6 +31,7 @@ options:
   agem: {patterns_per_experience: 200, sample_size: 64}
   lwf: {alpha: 1, temperature: 2}
   mas: {lambda_reg: 1, alpha: 0.5}
+  muc-mas: {lambda_reg: 0.5}  # for each of its two penalties; twice MAS's weight would diverge
 
 per_method:
   sgd: {lr: 0.1}
