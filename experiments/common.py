@@ -26,7 +26,10 @@ def experiment(
     grid: Mapping[str, list[Any]] | None = None,
     candidates: Sequence[Mapping[str, Any]] = ({},),
 ) -> None:
-    """The grid runs once for each of the `candidates`, whose settings go on top of the others."""
+    """The grid runs once for each of the `candidates`, whose settings go on top of the others.
+
+    A candidate that names a method runs with that one alone.
+    """
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--presets", nargs="+", default=list(presets), help="(%(default)s)")
     parser.add_argument("--methods", nargs="+", default=list(methods), help="(%(default)s)")
@@ -35,11 +38,14 @@ def experiment(
     cli.add_sweep_options(parser)
 
     def command(options: argparse.Namespace) -> int:
-        axes = {"seed": options.seeds, "method": options.methods, **(grid or {})}
         configs = []
         for preset, candidate in product(options.presets, candidates):
             own = {**settings, **(per_preset or {}).get(preset, {}), **candidate}
-            configs += expand_grid([preset], own | cli.settings_of(options.set), axes)
+            if chosen := [
+                name for name in options.methods if candidate.get("method", name) == name
+            ]:
+                axes = {"seed": options.seeds, "method": chosen, **(grid or {})}
+                configs += expand_grid([preset], own | cli.settings_of(options.set), axes)
         status = cli.launch(configs, options, group=name)
         return status if options.dry_run else max(status, cli.main(["report", options.out]))
 

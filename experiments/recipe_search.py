@@ -15,12 +15,19 @@ MOMENTUM = {"batch_size": 128, "lr": 0.05, "momentum": 0.9}
 ADAM = {"batch_size": 128, "lr": 0.001, "optimizer": "adam"}
 WIDER = {"options.adversarial": {"eps": 0.125, "step_size": 0.075}}
 COSINE = MOMENTUM | {"lr": 0.1, "lr_schedule": "cosine"}
-CANDIDATES = [{}, MOMENTUM, ADAM, MOMENTUM | WIDER, COSINE, COSINE | {"first_layer": "copy"}]
+TRAINING = [{}, MOMENTUM, ADAM, MOMENTUM | WIDER, COSINE, COSINE | {"first_layer": "copy"}]
+# With the best of those, the methods.
+METHODS = ["dgp", "dgp+sd", "dgp+sgp"]
+CANDIDATES = [
+    *({"method": "dgp", **settings} for settings in TRAINING),
+    *({"method": "dgp", **COSINE, "options.dgp.jacobian": mode} for mode in ("random", "exact")),
+    *({"method": method, **COSINE} for method in METHODS[1:]),
+]
 experiment(
     "recipe-search",
     __doc__,
     ["rotated-mnist"],
-    ["dgp"],
+    METHODS,
     seeds=[0],
     settings=SETTINGS,
     candidates=CANDIDATES,
