@@ -72,6 +72,14 @@ def test_impossible_figures_are_flagged(options, expected):
     assert [expected in flag for flag in found] == ([True] if expected else [])
 
 
+def test_an_attack_that_cannot_cover_its_radius_says_so():
+    groups = group_results([result(scores={"clean": 97.0, "pgd": 80.0, "pgd-converged": 27.0})])
+    text = terminal_report(groups)
+    assert "pgd: linf ε = 40/255 (reaches 20/255)," in text
+    assert "pgd-converged: linf ε = 40/255," in text
+    assert "reaches 20/255" in next(draw_figures(groups)).figure.axes[1].get_title()
+
+
 def test_figures_plot_the_recorded_values():
     runs = [result(seed=s, scores={"clean": acc}) for s, acc in enumerate([90.0, 94.0])]
     drawn = {drawing.kind: drawing.figure.axes[0] for drawing in draw_figures(group_results(runs))}

@@ -107,9 +107,9 @@ def _accuracy(series: list[_Series]) -> Figure:
 
         _plot(panel, series, curve)
         attacks = [line.group.config.attack_settings.get(name) for line in series]
-        budgets = ", ".join(sorted({spell_budget(attack.eps) for attack in attacks if attack}))
-        panel.set(title=_plain(f"{name}, ε = {budgets}" if budgets else name), ylabel="ACC (%)")
-        panel.set_ylim(0, 102)
+        budgets = ", ".join(sorted({spell_budget(attack) for attack in attacks if attack}))
+        panel.set_title(_plain(f"{name}, ε = {budgets}" if budgets else name), fontsize=10)
+        panel.set(ylabel="ACC (%)", ylim=(0, 102))
     return _with_legend(figure, panels)
 
 
@@ -170,6 +170,7 @@ def _panels(count: int) -> tuple[Figure, list[Any]]:
     rows = math.ceil(count / _PANELS_PER_ROW)
     columns = math.ceil(count / rows)
     figure = Figure((3.2 * columns + 2.4, 2.8 * rows + 0.8), layout="constrained")
+    figure.set_layout_engine("constrained", hspace=0.08, wspace=0.04)
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from avalanche_dgp.harness.config import AttackSettings
 from avalanche_dgp.harness.report.flags import flags
 from avalanche_dgp.harness.report.groups import (
     Estimate,
@@ -88,11 +89,17 @@ def _notes(groups: list[Group], marks: list[str]) -> list[str]:
         parts = " and ".join(sorted({group.runs[0].data.evaluated_on for group in users}))
         amount = f"{counts[0]:,}" + (f" to {counts[-1]:,}" if counts[1:] else "")
         attacks = [group.config.attack_settings.get(name) for group in users]
-        budgets = sorted({f"{a.norm} ε = {spell_budget(a.eps)}" for a in attacks if a})
+        budgets = sorted({f"{a.norm} ε = {spell_budget(a)}" for a in attacks if a})
         notes.append(f"{name}: {', '.join([*budgets, f'{amount} {parts} samples per task'])}.")
     return notes
 
 
-def spell_budget(eps: float) -> str:
+def spell_budget(attack: AttackSettings) -> str:
+    """An attack whose steps cannot cover its radius must not pass for one that does."""
+    radius, reach = _in_grey_levels(attack.eps), _in_grey_levels(attack.reach)
+    return radius if reach == radius else f"{radius} (reaches {reach})"
+
+
+def _in_grey_levels(eps: float) -> str:
     levels = eps * 255
     return f"{levels:.0f}/255" if eps and abs(levels - round(levels)) < 1e-9 else f"{eps:.4g}"
