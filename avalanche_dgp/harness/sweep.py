@@ -110,7 +110,8 @@ def _work(config: Config, device: str, threads: int | None, shared: dict[str, An
 
     from avalanche_dgp.harness.runner import run
 
-    torch.set_num_threads(threads or _cores())
+    if "OMP_NUM_THREADS" not in os.environ:  # which is how users share a machine
+        torch.set_num_threads(threads or _cores())
     try:
         # A worker of a sweep that was killed may still be on this run.
         run(config, device=device, wait=True, **shared)
