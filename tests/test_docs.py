@@ -57,7 +57,7 @@ def test_experiment_scripts_log_to_wandb_and_default_to_the_papers_protocol(scri
     assert options.wandb == "avalanche-dgp"
     for config in configs:
         check_options(config)
-    if script.stem.startswith("dgp_") or script.stem == "decoupling_table":
+    if script.stem.startswith("dgp_") or script.stem in ("decoupling_table", "recipe"):
         assert {config.seed for config in configs} == set(range(5))
         assert not any(protocol_changes(config.in_effect()) for config in configs)
 

@@ -48,6 +48,7 @@ def test_a_sweep_killed_with_its_workers_resumes(cli, tmp_path):
     cli("run", "permuted-digits", settings=settings, out=tmp_path / "whole")
     resumed, whole = load_results(tmp_path)
     assert resumed.matrices == whole.matrices
+    assert resumed.hardware == whole.hardware  # one thread each, as OMP_NUM_THREADS asks
     assert resumed.gradient_similarity == pytest.approx(whole.gradient_similarity)
 
 
