@@ -53,7 +53,9 @@ def test_the_result_file(cli, tmp_path):
 def test_every_method_runs_with_every_defence_and_each_acts(cli, tmp_path, method):
     def shared_weights(method, defense):
         out = tmp_path / method / defense
-        settings = [*SMALL, "lr=0.5", "optimizer=sgd", "options.si.si_lambda=100"]
+        settings = [*SMALL, "lr=0.2", "optimizer=sgd", "options.si.si_lambda=100"]
+        settings += ["options.mas.lambda_reg=0.1", "options.muc-mas.lambda_reg=0.1"]
+        settings += ["options.gem.patterns_per_experience=1"]  # so noisy that gradients conflict
         settings += ["options.muc-mas.side_steps=5", "options.agem.sample_size=2", "epochs=12"]
         status, printed = cli(
             "run",
