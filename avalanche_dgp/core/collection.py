@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from avalanche_dgp.core.isolation import generator
 from avalanche_dgp.core.layers import LinearMap
 from avalanche_dgp.core.moments import LayerMoments, Moment
+from avalanche_dgp.core.tangents import ConstantWeights
 from avalanche_dgp.errors import IncompatibleError, LayerTooWideError
 
 Forward = Callable[[Tensor], Any]
@@ -86,7 +87,8 @@ class Collector:
             with warnings.catch_warnings():  # torch's first dual warns about torch's own code
                 warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
                 dual = forward_ad.make_dual(x.clone(), direction.clone())
-            forward(dual)
+            with ConstantWeights():
+                forward(dual)
         return found
 
     def _by_double_backward(self, forward: Forward, x: Tensor, direction: Tensor) -> list[_Seen]:

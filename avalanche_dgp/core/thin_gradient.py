@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from avalanche_dgp.core.guard import LayerConstraint
 
 # Below this many multiplications the dense projection is cheaper than Python's autograd overhead.
-_WORTHWHILE = 8_000_000
+_WORTHWHILE = 32_000_000
 
 Factors = list[tuple[Tensor, Tensor, float]]
 

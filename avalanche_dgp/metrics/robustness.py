@@ -51,12 +51,15 @@ def measure_robustness(
     position = {index: place for place, index in enumerate(order)}
     right = {name: torch.zeros(limit, dtype=torch.bool) for name, limit in limits.items()}
     model, failure = local_model(model), None
+    logits: dict[int | None, ActiveLogits] = {}
     device = next(model.parameters(), torch.empty(0)).device
     try:
         with _without_trace(model, seed):
             for batch in task_batches(dataset, own_share(order), batch_size, device):
                 places = torch.tensor([position[index] for index in batch.indices])
-                _score(model, batch, places, attacks, right)
+                if batch.task not in logits:
+                    logits[batch.task] = ActiveLogits.find(model, batch.task, batch.x)
+                _score(logits[batch.task], batch, places, attacks, right)
     except DGPError as error:  # the other ranks would wait for this one for ever
         failure = error
     for error_of_rank, part in from_all_ranks((failure, right)):
@@ -70,13 +73,12 @@ def measure_robustness(
 
 
 def _score(
-    model: nn.Module,
+    logits: ActiveLogits,
     batch: TaskBatch,
     places: Tensor,
     attacks: Mapping[str, Attack],
     right: dict[str, Tensor],
 ) -> None:
-    logits = ActiveLogits.find(model, batch.task, batch.x)
     if len(logits.units) == 0:  # a head that is not trained yet gets nothing right
         return
     y = logits.labels(batch.y)

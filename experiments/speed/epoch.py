@@ -29,11 +29,13 @@ def measure(rounds: int, data: Path | None) -> Iterator[Ratio]:
             "ours": lambda: _ours(root),
             "bare": lambda: _bare_loop(root),
             "stock": lambda: _stock_stream(root),
+            "lean": lambda: _stock_stream(root, train_transform=None, eval_transform=None),
         }
         times = {name: total / 2 for name, total in in_turns(contenders, rounds).items()}
     work = "Epoch of Permuted MNIST"
     yield Ratio(work, "bare PyTorch loop", times["ours"], times["bare"], "s", 1.4)
     yield Ratio(work, "Avalanche's stock stream", times["ours"], times["stock"], "s", 0.5)
+    yield Ratio(work, "the same without its normalisation", times["ours"], times["lean"], "s", 0.5)
 
 
 def _ours(root: Path) -> float:
@@ -44,11 +46,9 @@ def _ours(root: Path) -> float:
         return run(config, data=root, out=out, device="cpu", quiet=True).seconds["training"]
 
 
-def _stock_stream(root: Path) -> float:
+def _stock_stream(root: Path, **transforms: None) -> float:
     """Our plugins in `Naive`, on Avalanche's stream and loader, with no evaluator to slow it."""
-    benchmark = PermutedMNIST(
-        2, return_task_id=True, dataset_root=root, train_transform=None, eval_transform=None
-    )
+    benchmark = PermutedMNIST(2, return_task_id=True, dataset_root=root, **transforms)
     model = MLP()
     strategy = Naive(
         model=model,

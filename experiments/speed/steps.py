@@ -13,21 +13,23 @@ from avalanche_dgp.harness.assembly import build_strategy
 from .setups import Ratio, Stopwatch, in_turns, setup
 from .textbook import DenseProjection
 
-# Network, batch size, optimizer, steps per round.
+# Network, batch size, optimizer, steps per round, directions stored in the widest layer.
 CASES = [
-    ("AlexNet", 10, "sgd", 12),
-    ("AlexNet", 64, "sgd", 6),
-    ("AlexNet", 10, "adam", 8),
-    ("AlexNet", 64, "adam", 6),
-    ("MLP", 32, "sgd", 300),
-    ("ResNet18", 10, "sgd", 6),
+    ("AlexNet", 10, "sgd", 12, 1000),
+    ("AlexNet", 64, "sgd", 6, 1000),
+    ("AlexNet", 10, "adam", 8, 1000),
+    ("AlexNet", 64, "adam", 6, 1000),
+    ("MLP", 32, "sgd", 60, 128),  # half of the layer: our dearest case
+    ("MLP", 32, "sgd", 60, 224),  # about what the first task of MNIST leaves
+    ("ResNet18", 10, "sgd", 6, 1000),
 ]
 
 
 def measure(rounds: int) -> Iterator[Ratio]:
     for case in CASES:
-        times = _compare(*case, rounds)
-        work = "Step, {}, batch {}, {}".format(*case)
+        # The MLP's contenders are close and its rounds are short, so it gets more of them.
+        times = _compare(*case, 10 * rounds if case[0] == "MLP" else rounds)
+        work = "Step, {0}, batch {1}, {2}, {4:,} directions".format(*case)
         is_headline = case == CASES[0]
         ours = times["ours"]
         yield Ratio(
@@ -36,13 +38,15 @@ def measure(rounds: int) -> Iterator[Ratio]:
         yield Ratio(work, "textbook", ours, times["textbook"], "ms", 1 / 3.5 if is_headline else 1)
 
 
-def _compare(network: str, batch: int, optimizer: str, steps: int, rounds: int) -> dict[str, float]:
+def _compare(
+    network: str, batch: int, optimizer: str, steps: int, directions: int, rounds: int
+) -> dict[str, float]:
     config, benchmark, model = setup(network, batch * steps, batch_size=batch, optimizer=optimizer)
     first = DGPPlugin(n_samples=2)
     build_strategy(config, model, [first], torch.device("cpu")).train(benchmark.train_stream[0])
-    # 1,000 directions in the widest layer, or half of it, and the same share of the others.
+    # Every layer stores the same share of its directions as the widest.
     state = first.state_dict()
-    share = min(0.5, 1000 / max(state["widths"].values()))
+    share = directions / max(state["widths"].values())
     for name, width in state["widths"].items():
         basis = torch.linalg.qr(torch.randn(width, round(share * width)).double()).Q
         energy = torch.ones(basis.shape[1]).double()
