@@ -25,6 +25,8 @@ class AdversarialTrainingPlugin(Plugin):
 
     Args:
         attack: such as `PGD(eps=0.1, step_size=0.06, steps=2)`. Single steps tend to collapse.
+        warmup: the share of each experience's steps over which the perturbation grows from nothing
+            to its full size. A fresh first layer under protected ones learns far better this way.
         mean, std: the data's normalisation, if any, so that the attack's eps stays in pixels.
         seed: seeds PGD's random starts, which differ from step to step.
     """
@@ -35,6 +37,7 @@ class AdversarialTrainingPlugin(Plugin):
         self,
         attack: Attack,
         *,
+        warmup: float = 0.0,
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
         seed: int = 0,
@@ -42,6 +45,7 @@ class AdversarialTrainingPlugin(Plugin):
         super().__init__()
         in_pixels(attack, mean, std)
         self.attack, self.mean, self.std = attack, mean, std
+        self.warmup = options.number("warmup", warmup, high=1)
         self.seed = options.whole("seed", seed, low=0)
         self._logits: dict[int | None, ActiveLogits] = {}
 
@@ -69,7 +73,17 @@ class AdversarialTrainingPlugin(Plugin):
                     adversarial = attack(logits, x[members], logits.labels(y[members]))
                     with torch.no_grad():
                         x[members] = adversarial
+        if (share := self._share_of_perturbation(strategy)) < 1:
+            x = torch.lerp(strategy.mb_x.detach(), x, share)
         strategy.mbatch[0] = x
 
     def after_training_epoch(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         self._logits = {}
+
+    def _share_of_perturbation(self, strategy: Strategy) -> float:
+        """This step counts as done, so an online experience of one step is attacked in full."""
+        if not self.warmup:
+            return 1.0
+        clock, steps = strategy.clock, len(strategy.dataloader)
+        epochs_done = clock.train_exp_epochs + (clock.train_epoch_iterations + 1) / steps
+        return min(1.0, epochs_done / (self.warmup * strategy.train_epochs))

@@ -18,10 +18,16 @@ from avalanche_dgp.plugins.extension import ExtensionPlugin
 
 
 def _adversarial_training(
-    *, eps: float, step_size: float | None = None, steps: int = 2, norm: str = "linf", seed: int = 0
+    *,
+    eps: float,
+    step_size: float | None = None,
+    steps: int = 2,
+    norm: str = "linf",
+    warmup: float = 0.0,
+    seed: int = 0,
 ) -> Any:
     attack = PGD(eps=eps, step_size=step_size, steps=steps, norm=norm)
-    return dgp.AdversarialTrainingPlugin(attack, seed=seed)
+    return dgp.AdversarialTrainingPlugin(attack, warmup=warmup, seed=seed)
 
 
 _FACTORIES: dict[str, Callable[..., Any]] = {
