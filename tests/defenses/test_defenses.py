@@ -130,3 +130,39 @@ def test_adversarial_training_attacks_the_active_units_in_eval_mode():
     stream = benchmark_of(random_tasks(sizes=(6, 6), classes=((0, 1), (2, 4, 5)))).train_stream
     strategy_of(model, [AdversarialTrainingPlugin(spy)], train_epochs=1).train(stream)
     assert seen == [(2, [0, 1], False), (3, [0, 1, 2], False)]
+
+
+def perturbations_seen(warmup, stream, **options):
+    """How far each step's input is from the clean one, under an attack that adds 1."""
+    clean, sizes = [], []
+
+    def shift(forward, x, y):
+        clean.append(x.clone())
+        return x + 1
+
+    def note(model, args):
+        if model.training:
+            sizes.append((args[0] - clean[-1]).mean().item())
+
+    model = nn.Linear(24, 3)
+    model.register_forward_pre_hook(note)
+    plugins = [AdversarialTrainingPlugin(shift, warmup=warmup)]
+    strategy_of(model, plugins, train_mb_size=2, **options).train(stream)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("warmup", "expected"),
+    [(0, [1] * 6), (2 / 3, [0.25, 0.5, 0.75, 1, 1, 1]), (1, [step / 6 for step in range(1, 7)])],
+)
+def test_the_warmup_grows_the_perturbation_anew_in_each_experience(warmup, expected):
+    stream = benchmark_of(random_tasks(sizes=(6, 6), classes=((0, 1, 2),) * 2)).train_stream
+    assert perturbations_seen(warmup, stream, train_epochs=2) == pytest.approx(2 * expected)
+
+
+def test_the_warmup_does_not_weaken_an_online_stream_of_single_steps():
+    stream = benchmark_of(random_tasks(sizes=(6,), classes=((0, 1, 2),))).train_stream
+    online = split_online_stream(stream, experience_size=2)
+    assert perturbations_seen(0.5, online, train_epochs=1) == pytest.approx([1] * 3)
+    with pytest.raises(OptionError, match="warmup must be between 0 and 1"):
+        AdversarialTrainingPlugin(FGSM(eps=0.1), warmup=3)
