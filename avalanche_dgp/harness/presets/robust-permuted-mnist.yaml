@@ -9,6 +9,7 @@ lr_schedule: cosine
 momentum: 0.9
 
 options:
+  adversarial: {warmup: 0.3}
   dgp: {jacobian: random}
 
 per_method:
