@@ -41,9 +41,8 @@ def experiment(
         configs = []
         for preset, candidate in product(options.presets, candidates):
             own = {**settings, **(per_preset or {}).get(preset, {}), **candidate}
-            if chosen := [
-                name for name in options.methods if candidate.get("method", name) == name
-            ]:
+            chosen = [each for each in options.methods if candidate.get("method", each) == each]
+            if chosen:
                 axes = {"seed": options.seeds, "method": chosen, **(grid or {})}
                 configs += expand_grid([preset], own | cli.settings_of(options.set), axes)
         status = cli.launch(configs, options, group=name)

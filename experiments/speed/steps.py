@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,23 +13,36 @@ from avalanche_dgp.harness.assembly import build_strategy
 from .setups import Ratio, Stopwatch, in_turns, setup
 from .textbook import DenseProjection
 
-# Network, batch size, optimizer, steps per round, directions stored in the widest layer.
+
+class Case(NamedTuple):
+    network: str
+    batch: int
+    optimizer: str
+    steps: int  # per round
+    directions: int = 1000  # stored in the widest layer
+    rounds_factor: int = 1
+
+
 CASES = [
-    ("AlexNet", 10, "sgd", 12, 1000),
-    ("AlexNet", 64, "sgd", 6, 1000),
-    ("AlexNet", 10, "adam", 8, 1000),
-    ("AlexNet", 64, "adam", 6, 1000),
-    ("MLP", 32, "sgd", 60, 128),  # half of the layer: our dearest case
-    ("MLP", 32, "sgd", 60, 224),  # about what the first task of MNIST leaves
-    ("ResNet18", 10, "sgd", 6, 1000),
+    Case("AlexNet", 10, "sgd", steps=12),
+    Case("AlexNet", 64, "sgd", steps=6),
+    Case("AlexNet", 10, "adam", steps=8),
+    Case("AlexNet", 64, "adam", steps=6),
+    # Half of the layer is our dearest case, and 224 about what the first task of MNIST leaves.
+    # The MLP's contenders are close and its rounds are short, so it gets more of them.
+    Case("MLP", 32, "sgd", steps=60, directions=128, rounds_factor=10),
+    Case("MLP", 32, "sgd", steps=60, directions=224, rounds_factor=10),
+    Case("ResNet18", 10, "sgd", steps=6),
 ]
 
 
 def measure(rounds: int) -> Iterator[Ratio]:
     for case in CASES:
-        # The MLP's contenders are close and its rounds are short, so it gets more of them.
-        times = _compare(*case, 10 * rounds if case[0] == "MLP" else rounds)
-        work = "Step, {0}, batch {1}, {2}, {4:,} directions".format(*case)
+        times = _compare(case, case.rounds_factor * rounds)
+        work = (
+            f"Step, {case.network}, batch {case.batch}, {case.optimizer}, "
+            f"{case.directions:,} directions"
+        )
         is_headline = case == CASES[0]
         ours = times["ours"]
         yield Ratio(
@@ -38,15 +51,15 @@ def measure(rounds: int) -> Iterator[Ratio]:
         yield Ratio(work, "textbook", ours, times["textbook"], "ms", 1 / 3.5 if is_headline else 1)
 
 
-def _compare(
-    network: str, batch: int, optimizer: str, steps: int, directions: int, rounds: int
-) -> dict[str, float]:
-    config, benchmark, model = setup(network, batch * steps, batch_size=batch, optimizer=optimizer)
+def _compare(case: Case, rounds: int) -> dict[str, float]:
+    config, benchmark, model = setup(
+        case.network, case.batch * case.steps, batch_size=case.batch, optimizer=case.optimizer
+    )
     first = DGPPlugin(n_samples=2)
     build_strategy(config, model, [first], torch.device("cpu")).train(benchmark.train_stream[0])
     # Every layer stores the same share of its directions as the widest.
     state = first.state_dict()
-    share = directions / max(state["widths"].values())
+    share = case.directions / max(state["widths"].values())
     for name, width in state["widths"].items():
         basis = torch.linalg.qr(torch.randn(width, round(share * width)).double()).Q
         energy = torch.ones(basis.shape[1]).double()

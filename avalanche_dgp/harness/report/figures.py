@@ -169,7 +169,7 @@ def _matrices(series: list[_Series]) -> Figure:
 def _panels(count: int) -> tuple[Figure, list[Any]]:
     rows = math.ceil(count / _PANELS_PER_ROW)
     columns = math.ceil(count / rows)
-    figure = Figure((3.2 * columns + 2.4, 2.8 * rows + 0.8), layout="constrained")
+    figure = Figure((3.2 * columns + 2.4, 2.8 * rows + 0.8))
     figure.set_layout_engine("constrained", hspace=0.08, wspace=0.04)
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
