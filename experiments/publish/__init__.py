@@ -1,0 +1,1 @@
+"""Carries the committed results into the manual, so that no figure there is typed by hand."""

@@ -1,0 +1,26 @@
+"""Rewrites the manual's tables and figures from experiments/results."""
+
+import argparse
+
+from avalanche_dgp.harness.report import draw_figures
+
+from .tables import PAGES, ROOT, groups_in, with_current_tables
+
+FIGURES = {"mnist": ("accuracy", "similarity")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables-only", action="store_true", help="leave the figures as they are")
+    tables_only = parser.parse_args().tables_only
+    for page in PAGES:
+        page.write_text(with_current_tables(page.read_text("utf-8")), "utf-8")
+    for folder, kinds in () if tables_only else FIGURES.items():
+        for drawing in draw_figures(groups_in(folder)):
+            if drawing.kind in kinds:
+                name = f"{drawing.benchmark}-{drawing.defense}-{drawing.kind}.png"
+                drawing.figure.savefig(ROOT / "docs" / "figures" / name, dpi=100)
+
+
+if __name__ == "__main__":
+    main()
