@@ -67,7 +67,7 @@ def headline() -> str:
         "Clean": lambda group: _signed(group.score("clean", "acc")),
         "AutoAttack": lambda group: _signed(group.score("autoattack", "acc")),
         "Its BWT": lambda group: _signed(group.score("autoattack", "bwt")),
-        "In the paper": lambda group: _papers_acc(group, "autoattack") or "–",
+        "AutoAttack in the paper": lambda group: _papers_acc(group, "autoattack") or "–",
     }
     return _markdown(sorted(groups, key=_stream), columns)
 
