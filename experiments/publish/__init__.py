@@ -1,1 +1,1 @@
-"""Carries the committed results into the manual, so that no figure there is typed by hand."""
+"""Carries the committed results into the manual's marked tables and its figures."""

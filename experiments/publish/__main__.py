@@ -3,6 +3,8 @@
 import argparse
 
 from avalanche_dgp.harness.report import draw_figures
+from avalanche_dgp.storage import write_text
+from avalanche_dgp.textfiles import read_text
 
 from .tables import PAGES, ROOT, groups_in, with_current_tables
 
@@ -14,8 +16,10 @@ def main() -> None:
     parser.add_argument("--tables-only", action="store_true", help="leave the figures as they are")
     tables_only = parser.parse_args().tables_only
     for page in PAGES:
-        page.write_text(with_current_tables(page.read_text("utf-8")), "utf-8")
-    for folder, kinds in () if tables_only else FIGURES.items():
+        write_text(page, with_current_tables(read_text(page)))
+    if tables_only:
+        return
+    for folder, kinds in FIGURES.items():
         for drawing in draw_figures(groups_in(folder)):
             if drawing.kind in kinds:
                 name = f"{drawing.benchmark}-{drawing.defense}-{drawing.kind}.png"

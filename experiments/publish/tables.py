@@ -84,7 +84,7 @@ def _stream(group: Group) -> str:
 
 def _method(group: Group, stated_elsewhere: dict[str, object]) -> str:
     name = _METHODS.get(group.config.method, group.config.method.upper())
-    own = {key: value for key, value in group.changes.items() if key not in stated_elsewhere}
+    own = group.changes_beyond(stated_elsewhere)
     return f"{name} (reduced: `{describe(own, short=True)}`)" if own else name
 
 

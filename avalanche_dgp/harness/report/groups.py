@@ -49,6 +49,9 @@ class Group:
     def evaluations(self) -> list[str]:
         return [name for name in self.runs[0].summary if name != "worst" or self.config.attacks[1:]]
 
+    def changes_beyond(self, common: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in self.changes.items() if key not in common}
+
     def score(self, evaluation: str, kind: str) -> Estimate | None:
         scores = [run.summary.get(evaluation) for run in self.runs]
         return Estimate.of([getattr(score, kind, None) for score in scores])

@@ -81,7 +81,7 @@ def _notes(groups: list[Group], marks: list[str]) -> list[str]:
     if common:
         notes.append(f"All reduced runs depart from the preset by {describe(common)}.")
     for mark, group in reduced.items():
-        if own := {key: value for key, value in group.changes.items() if key not in common}:
+        if own := group.changes_beyond(common):
             notes.append(f"{mark.capitalize()}: {describe(own)}.")
     for name in evaluations_of(groups):
         users = [group for group in groups if name in group.evaluations]
