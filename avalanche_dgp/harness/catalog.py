@@ -14,6 +14,7 @@ from avalanche_dgp.core import options
 from avalanche_dgp.core.isolation import derive_seed
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.harness.config import METHODS, AttackSettings, Config
+from avalanche_dgp.harness.penalty_scope import SharedLayersOnly
 from avalanche_dgp.plugins.extension import ExtensionPlugin
 
 
@@ -100,8 +101,10 @@ def build_plugins(config: Config) -> list[Any]:
     method = None
     for section in METHODS[config.method]:
         method = _build(section, config, method)
-    if config.method in ("gem", "agem", "si"):
+    if config.method in ("gem", "agem"):
         plugins.append(dgp.DenseGradientsPlugin())
+    if config.method in ("ewc", "si"):
+        plugins.append(SharedLayersOnly(method))
     return plugins if method is None else [*plugins, method]
 
 

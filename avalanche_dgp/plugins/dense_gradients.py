@@ -11,7 +11,7 @@ class DenseGradientsPlugin(Plugin):
     """Gives unused parameters a gradient of zero in place of None.
 
     GEM and A-GEM drop their correction wherever `.grad` is None, as it is for the layers of old
-    tasks, and so break their own constraint. Synaptic Intelligence crashes there.
+    tasks, and so break their own constraint.
     """
 
     def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,30 @@
+"""Keeps the penalties of EWC and SI to the layers that tasks share."""
+
+from typing import Any
+
+from avalanche.training.plugins import EWCPlugin, SynapticIntelligencePlugin
+
+from avalanche_dgp.integration.model_access import per_task_modules
+from avalanche_dgp.integration.plugin import Plugin, Strategy
+
+
+class SharedLayersOnly(Plugin):
+    """Goes before `method`. No task of the bench returns, so its own layers never move again.
+
+    Their penalty is then always zero, yet on ten MNIST tasks they hold 97% of the weights.
+    """
+
+    def __init__(self, method: EWCPlugin | SynapticIntelligencePlugin) -> None:
+        super().__init__()
+        self.method = method
+
+    def before_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        model = strategy.model
+        per_task = per_task_modules(model)
+        prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in per_task)
+        if isinstance(self.method, EWCPlugin):
+            for table in (*self.method.saved_params.values(), *self.method.importances.values()):
+                for name in [name for name in table if name.startswith(prefixes)]:
+                    del table[name]
+        else:
+            self.method.excluded_parameters |= {f"{prefix}*" for prefix in prefixes}
