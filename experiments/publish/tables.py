@@ -58,8 +58,8 @@ def comparison(groups: Sequence[Group]) -> str:
 
 
 def headline() -> str:
-    groups = [g for g in groups_in("mnist") if g.config.method in ("sgd", "gpm", "dgp")]
-    groups += [g for g in groups_in("recipe") if g.config.method == "dgp"]
+    groups = [g for g in groups_in("mnist") if g.config.method in ("sgd", "gpm", "dgp", "frozen")]
+    groups += [g for g in groups_in("recipe") if g.config.method in ("dgp", "frozen")]
     columns: dict[str, Column] = {
         "Stream": _stream,
         "Method": lambda group: f"{_method(group, {})} with {_DEFENSES[group.config.defense]}",
