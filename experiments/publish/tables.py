@@ -47,7 +47,7 @@ def comparison(groups: Sequence[Group]) -> str:
     columns: dict[str, Column] = {}
     if len({group.config.benchmark for group in groups}) > 1:
         columns["Stream"] = _stream
-    columns |= {"Method": lambda group: _method(group, common), "Seeds": _seeds}
+    columns |= {"Method": lambda group: _method(group) + _mark(group, common), "Seeds": _seeds}
     for name, title in _EVALUATIONS.items():
         if any(name in group.evaluations for group in groups):
             columns[title] = lambda group, name=name: _beside_the_paper(group, name)
@@ -62,7 +62,9 @@ def headline() -> str:
     groups += [g for g in groups_in("recipe") if g.config.method in ("dgp", "frozen")]
     columns: dict[str, Column] = {
         "Stream": _stream,
-        "Method": lambda group: f"{_method(group, {})} with {_DEFENSES[group.config.defense]}",
+        "Method": lambda group: (
+            f"{_method(group)} with {_DEFENSES[group.config.defense]}{_mark(group, {})}"
+        ),
         "Seeds": _seeds,
         "Clean": lambda group: _signed(group.score("clean", "acc")),
         "AutoAttack": lambda group: _signed(group.score("autoattack", "acc")),
@@ -82,10 +84,13 @@ def _stream(group: Group) -> str:
     return group.config.stream.capitalize()
 
 
-def _method(group: Group, stated_elsewhere: dict[str, object]) -> str:
-    name = _METHODS.get(group.config.method, group.config.method.upper())
+def _method(group: Group) -> str:
+    return _METHODS.get(group.config.method, group.config.method.upper())
+
+
+def _mark(group: Group, stated_elsewhere: dict[str, object]) -> str:
     own = group.changes_beyond(stated_elsewhere)
-    return f"{name} (reduced: `{describe(own, short=True)}`)" if own else name
+    return f" (reduced: `{describe(own, short=True)}`)" if own else ""
 
 
 def _seeds(group: Group) -> str:
