@@ -3,8 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
+from avalanche_dgp.models.cpu_layers import Dropout, channels_last
 from avalanche_dgp.models.network import Network, feature_count, standardize
 
 _UNITS = 2048
@@ -35,7 +36,7 @@ class AlexNet(Network):
             if self.batch_norm:
                 layers[f"norm{i}"] = nn.BatchNorm2d(channels[i])
             layers[f"relu{i}"] = nn.ReLU()
-            layers[f"dropout{i}"] = nn.Dropout(dropout)
+            layers[f"dropout{i}"] = Dropout(dropout)
             layers[f"pool{i}"] = self.pooling(2)
         layers["flatten"] = nn.Flatten()
         for i, inputs in enumerate([feature_count(input_shape, *layers.values()), _UNITS], start=4):
@@ -43,7 +44,7 @@ class AlexNet(Network):
             if self.batch_norm:
                 layers[f"norm{i}"] = nn.BatchNorm1d(_UNITS)
             layers[f"relu{i}"] = nn.ReLU()
-            layers[f"dropout{i}"] = nn.Dropout(0.5)
+            layers[f"dropout{i}"] = Dropout(0.5)
         super().__init__(
             prepare=standardize(mean, std),
             first=layers.pop("conv1"),
@@ -52,6 +53,9 @@ class AlexNet(Network):
             first_layer=first_layer or self.default_first_layer,
             multi_head=multi_head,
         )
+
+    def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
+        return super().forward_single_task(channels_last(x), task_label)
 
 
 class GPMAlexNet(AlexNet):

@@ -1,0 +1,58 @@
+import math
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+from avalanche_dgp.models import AlexNet, GPMAlexNet
+from avalanche_dgp.models.cpu_layers import Dropout, channels_last
+
+
+def is_bernoulli(events, p):
+    return abs(events.double().mean() - p) < 5 * math.sqrt(p * (1 - p) / events.numel())
+
+
+@pytest.mark.parametrize("p", [0.02, 0.2, 0.5, 0.9])
+def test_dropout_drops_each_unit_independently_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    output = Dropout(p)(torch.ones(100_000, 4))
+    dropped = output == 0
+    assert all(is_bernoulli(column, p) for column in dropped.T)
+    assert is_bernoulli(dropped[:, 0] & dropped[:, 1], p**2)
+    assert not is_bernoulli(dropped, p + 0.01)
+    assert output[~dropped].unique().tolist() == [pytest.approx(1 / (1 - p), rel=1e-4)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last, lambda x: x[:, ::2, 1:]])
+def test_dropout_takes_any_layout_and_its_gradient_is_its_mask(arrange, dtype):
+    x = arrange(torch.ones(3, 5, 7, 9, dtype=dtype)).requires_grad_()
+    output = Dropout(0.5)(x)
+    assert output.dtype == dtype and output.unique().tolist() == [0, 2]
+    assert torch.equal(torch.autograd.grad(output.sum(), x)[0], output)
+
+
+def test_dropout_follows_the_seed_and_the_mode():
+    def draw(seed):
+        torch.manual_seed(seed)
+        return Dropout()(x)
+
+    x = torch.rand(99)
+    assert torch.equal(draw(0), draw(0)) and not torch.equal(draw(0), draw(1))
+    assert torch.equal(Dropout().eval()(x), x) and torch.equal(Dropout(0)(x), x)
+    assert not Dropout(1)(x).any()
+
+
+@pytest.mark.parametrize("network", [AlexNet, GPMAlexNet])
+def test_the_memory_order_changes_no_output_and_no_gradient(network):
+    def output_and_gradients(model, *task):
+        x = images.clone().requires_grad_()
+        output = model(x, *task)
+        return output, *torch.autograd.grad(output.square().sum(), [x, *model.parameters()])
+
+    images = torch.rand(3, 3, 32, 32, dtype=torch.float64)
+    model = network(first_layer="shared", multi_head=False).double().eval()
+    plain = deepcopy(nn.Sequential(model.first, model.body, model.head))
+    torch.testing.assert_close(output_and_gradients(model, 0), output_and_gradients(plain))
+    assert not channels_last(images).is_contiguous()
