@@ -14,6 +14,7 @@ from avalanche_dgp.core import options
 from avalanche_dgp.core.isolation import derive_seed
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.harness.config import METHODS, AttackSettings, Config
+from avalanche_dgp.harness.gem import GEMPlugin
 from avalanche_dgp.harness.penalty_scope import SharedLayersOnly
 from avalanche_dgp.plugins.extension import ExtensionPlugin
 
@@ -45,7 +46,7 @@ _FACTORIES: dict[str, Callable[..., Any]] = {
     "muc-mas": dgp.MUCMASPlugin,
     "ewc": stock.EWCPlugin,
     "si": dgp.RepairedSIPlugin,
-    "gem": stock.GEMPlugin,
+    "gem": GEMPlugin,
     "agem": stock.AGEMPlugin,
     "lwf": stock.LwFPlugin,
     "mas": stock.MASPlugin,

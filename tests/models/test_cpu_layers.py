@@ -29,7 +29,8 @@ def test_dropout_drops_each_unit_independently_and_keeps_the_mean(p):
 def test_dropout_takes_any_layout_and_its_gradient_is_its_mask(arrange, dtype):
     x = arrange(torch.ones(3, 5, 7, 9, dtype=dtype)).requires_grad_()
     output = Dropout(0.5)(x)
-    assert output.dtype == dtype and output.unique().tolist() == [0, 2]
+    assert output.dtype == dtype
+    assert output.unique().tolist() == [0, 2]
     assert torch.equal(torch.autograd.grad(output.sum(), x)[0], output)
 
 
@@ -39,8 +40,10 @@ def test_dropout_follows_the_seed_and_the_mode():
         return Dropout()(x)
 
     x = torch.rand(99)
-    assert torch.equal(draw(0), draw(0)) and not torch.equal(draw(0), draw(1))
-    assert torch.equal(Dropout().eval()(x), x) and torch.equal(Dropout(0)(x), x)
+    assert torch.equal(draw(0), draw(0))
+    assert not torch.equal(draw(0), draw(1))
+    assert torch.equal(Dropout().eval()(x), x)
+    assert torch.equal(Dropout(0)(x), x)
     assert not Dropout(1)(x).any()
 
 
