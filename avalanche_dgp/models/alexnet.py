@@ -36,7 +36,8 @@ class AlexNet(Network):
             if self.batch_norm:
                 layers[f"norm{i}"] = nn.BatchNorm2d(channels[i])
             layers[f"relu{i}"] = nn.ReLU()
-            layers[f"dropout{i}"] = Dropout(dropout)
+            if not self.batch_norm:
+                layers[f"dropout{i}"] = Dropout(dropout)
             layers[f"pool{i}"] = self.pooling(2)
         layers["flatten"] = nn.Flatten()
         for i, inputs in enumerate([feature_count(input_shape, *layers.values()), _UNITS], start=4):
@@ -44,7 +45,8 @@ class AlexNet(Network):
             if self.batch_norm:
                 layers[f"norm{i}"] = nn.BatchNorm1d(_UNITS)
             layers[f"relu{i}"] = nn.ReLU()
-            layers[f"dropout{i}"] = Dropout(0.5)
+            if not self.batch_norm or i == 5:
+                layers[f"dropout{i}"] = Dropout(0.5)
         super().__init__(
             prepare=standardize(mean, std),
             first=layers.pop("conv1"),
@@ -59,7 +61,11 @@ class AlexNet(Network):
 
 
 class GPMAlexNet(AlexNet):
-    """64, 128 and 256 filters with BatchNorm and max-pooling, and a shared first layer."""
+    """64, 128 and 256 filters with BatchNorm and max-pooling, and a shared first layer.
+
+    Dropout acts only after the last BatchNorm. Before one, it would leave running statistics that
+    fit no input at test time.
+    """
 
     filters = (64, 128, 256)
     pooling = nn.MaxPool2d

@@ -6,7 +6,7 @@ from torch import nn
 from avalanche_dgp import PerTask, per_task_first_layer
 from avalanche_dgp.errors import IncompatibleError, OptionError
 from avalanche_dgp.models import MLP, AlexNet, FullResNet18, GPMAlexNet, ResNet18
-from tests.support import benchmark_of, mlp, random_tasks, strategy_of
+from tests.support import benchmark_of, mlp, random_tasks, relative, strategy_of
 
 
 def shapes(model, kind):
@@ -84,3 +84,24 @@ def test_the_networks_are_those_of_appendix_b2():
 def test_networks_take_both_image_sizes(network, size):
     model = network(input_shape=(3, size, size), n_classes=7, mean=[0.5] * 3, std=[0.2] * 3)
     assert model(torch.rand(2, 3, size, size), 0).shape == (2, 7)
+
+
+def test_the_running_statistics_of_gpms_alexnet_fit_its_test_time_input():
+    def misfit(model):
+        """Between the variance that the last BatchNorm saw in training, and sees in evaluation."""
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                layer.momentum = 1
+        seen = []
+        model.body.norm5.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].var(0)))
+        with torch.no_grad():
+            model.train()(x, 0)
+            model.eval()(x, 0)
+        return relative(seen[1], seen[0])
+
+    torch.manual_seed(0)
+    x = torch.rand(64, 3, 32, 32)
+    with_early_dropout = GPMAlexNet()
+    with_early_dropout.body.relu3 = nn.Sequential(nn.ReLU(), nn.Dropout(0.5))
+    assert misfit(GPMAlexNet()) < 0.1
+    assert misfit(with_early_dropout) > 0.3
