@@ -53,7 +53,8 @@ class AttackSettings(Settings):
     version: Literal["standard", "quick"] = "standard"
     n_samples: Count | None = None
     # "ends" attacks a task when it is learnt and after the last task: all that ACC and BWT need.
-    schedule: Literal["all", "ends"] = "all"
+    # "last" attacks after the last task only, which is enough for ACC.
+    schedule: Literal["all", "ends", "last"] = "all"
 
     @model_validator(mode="after")
     def _in_pixels(self) -> Self:

@@ -71,8 +71,9 @@ class Measurements:
     def _accuracies(
         self, config: Config, strategy: Strategy, dataset: Any, task: int, seen: int
     ) -> None:
-        is_end = task in (seen, config.n_tasks - 1)
-        due = {n: s for n, s in config.attack_settings.items() if is_end or s.schedule == "all"}
+        is_last = task == config.n_tasks - 1
+        is_due = {"all": True, "ends": is_last or task == seen, "last": is_last}
+        due = {n: s for n, s in config.attack_settings.items() if is_due[s.schedule]}
         counts = measure_robustness(
             strategy.model,
             dataset,
