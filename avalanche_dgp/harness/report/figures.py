@@ -76,7 +76,7 @@ def _figures(series: list[_Series]) -> Iterator[tuple[str, str, Figure]]:
     caption = (
         "ACC on the tasks learnt so far, as in the DGP paper's Figure 3 (IGR) and Figure 4 "
         "(distillation). Bars are deviations over seeds. An attack that is run only at the ends "
-        "has two points."
+        "has two points, and one that is run only after the last task has one."
     )
     yield "accuracy", caption, _accuracy(series)
     if any(run.gradient_similarity for run in runs):
