@@ -5,8 +5,10 @@ import pytest
 import torch
 from torch import nn
 
+from avalanche_dgp import OGDPlugin, per_task_first_layer
 from avalanche_dgp.models import AlexNet, GPMAlexNet
 from avalanche_dgp.models.cpu_layers import Dropout, channels_last
+from tests.support import benchmark_of, exact_dgp, random_tasks, relative, strategy_of, weights
 
 
 def is_bernoulli(events, p):
@@ -59,3 +61,19 @@ def test_the_memory_order_changes_no_output_and_no_gradient(network):
     plain = deepcopy(nn.Sequential(model.first, model.body, model.head))
     torch.testing.assert_close(output_and_gradients(model, 0), output_and_gradients(plain))
     assert not channels_last(images).is_contiguous()
+
+
+@pytest.mark.parametrize("plugin", [exact_dgp, OGDPlugin])
+def test_the_memory_order_changes_no_projected_step(plugin):
+    def trained(arrange, plugins):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 4, 3), nn.Flatten(), nn.Linear(16, 3)
+        model = per_task_first_layer(nn.Sequential(*layers).double())
+        model.register_forward_pre_hook(lambda _, inputs: (arrange(inputs[0]), *inputs[1:]))
+        tasks = random_tasks((3, 6, 6), sizes=(3, 12), dtype=torch.float64)
+        strategy_of(model, plugins).train(benchmark_of(tasks).train_stream)
+        return weights(model)
+
+    plain = trained(torch.clone, [plugin()])
+    assert relative(trained(channels_last, [plugin()]), plain) < 1e-9
+    assert relative(trained(channels_last, []), plain) > 1e-4
