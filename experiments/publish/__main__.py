@@ -8,7 +8,7 @@ from avalanche_dgp.textfiles import read_text
 
 from .tables import PAGES, ROOT, groups_in, with_current_tables
 
-FIGURES = {"mnist": ("accuracy", "similarity")}
+FIGURES = {"mnist": ("accuracy", "similarity"), "distillation": ("accuracy",)}
 
 
 def main() -> None:
