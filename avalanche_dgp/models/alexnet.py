@@ -17,6 +17,7 @@ class AlexNet(Network):
     filters = (32, 64, 128)
     pooling: type[nn.AvgPool2d | nn.MaxPool2d] = nn.AvgPool2d
     batch_norm = False
+    dropout = (0.2, 0.2, 0.5, 0.5, 0.5)
     default_first_layer = "fresh"
 
     def __init__(
@@ -31,13 +32,13 @@ class AlexNet(Network):
     ) -> None:
         layers: OrderedDict[str, nn.Module] = OrderedDict()
         channels = (input_shape[0], *self.filters)
-        for i, (kernel, dropout) in enumerate([(4, 0.2), (3, 0.2), (2, 0.5)], start=1):
+        for i, kernel in enumerate([4, 3, 2], start=1):
             layers[f"conv{i}"] = nn.Conv2d(channels[i - 1], channels[i], kernel, bias=False)
             if self.batch_norm:
                 layers[f"norm{i}"] = nn.BatchNorm2d(channels[i])
             layers[f"relu{i}"] = nn.ReLU()
-            if not self.batch_norm:
-                layers[f"dropout{i}"] = Dropout(dropout)
+            if rate := self.dropout[i - 1]:
+                layers[f"dropout{i}"] = Dropout(rate)
             layers[f"pool{i}"] = self.pooling(2)
         layers["flatten"] = nn.Flatten()
         for i, inputs in enumerate([feature_count(input_shape, *layers.values()), _UNITS], start=4):
@@ -45,8 +46,8 @@ class AlexNet(Network):
             if self.batch_norm:
                 layers[f"norm{i}"] = nn.BatchNorm1d(_UNITS)
             layers[f"relu{i}"] = nn.ReLU()
-            if not self.batch_norm or i == 5:
-                layers[f"dropout{i}"] = Dropout(0.5)
+            if rate := self.dropout[i - 1]:
+                layers[f"dropout{i}"] = Dropout(rate)
         super().__init__(
             prepare=standardize(mean, std),
             first=layers.pop("conv1"),
@@ -70,4 +71,5 @@ class GPMAlexNet(AlexNet):
     filters = (64, 128, 256)
     pooling = nn.MaxPool2d
     batch_norm = True
+    dropout = (0.0, 0.0, 0.0, 0.0, 0.5)
     default_first_layer = "shared"
