@@ -24,6 +24,7 @@ CANDIDATES = [
     ADAM | {"batch_size": 64, "lr": 0.001} | UNDEFENDED,
     ADAM | UNDEFENDED,
     ADAM | {"n_tasks": 2, "options.igr.weight": 0.03},
+    ADAM | {"n_tasks": 2, "options.igr.weight": 0.03, "options.dgp.gradient_threshold": 0.95},
     ADAM | ADVERSARIAL,
 ]
 experiment(
