@@ -49,6 +49,12 @@ def test_means_over_seeds_stand_beside_the_paper_and_apart_from_reduced_runs(mon
     )
 
 
+def test_a_variant_stands_under_its_base_method():
+    expected = ["gpm", "gpm+sd", "dgp", "dgp+sd", "trgp", "trgp+sd"]
+    groups = group_results(result(method=method) for method in reversed(expected))
+    assert [group.config.method for group in groups] == expected
+
+
 def test_published_figures_only_for_the_papers_data_and_with_their_caveat():
     assert "probably swapped" in terminal_report(group_results([result("split-cifar100")]))
     other = result(dataset="digits", benchmark="permuted-mnist")

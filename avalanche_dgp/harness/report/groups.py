@@ -94,10 +94,12 @@ def describe(changes: dict[str, Any], *, short: bool = False) -> str:
 
 def _place(group: Group) -> tuple[object, ...]:
     config = group.config
+    base_method = config.method.partition("+")[0]
     return (
         config.benchmark,
         DEFENSES.index(config.defense),
         not group.is_full,
+        METHOD_ORDER.index(base_method),
         METHOD_ORDER.index(config.method),
         describe(group.changes),
     )
