@@ -8,7 +8,11 @@ from avalanche_dgp.textfiles import read_text
 
 from .tables import PAGES, ROOT, groups_in, with_current_tables
 
-FIGURES = {"mnist": ("accuracy", "similarity"), "distillation": ("accuracy",)}
+FIGURES = {
+    "mnist": ("accuracy", "similarity"),
+    "distillation": ("accuracy",),
+    "cifar100": ("accuracy",),
+}
 
 
 def main() -> None:
