@@ -21,7 +21,7 @@ options:
   igr: {weight: 50/32}  # the paper's λ over its batch size
   distillation: {temperature: 20}
   adversarial: {eps: 0.1, step_size: 0.06, steps: 2}
-  # The paper's first α1, 0.95, belongs to the first layer, which is per task and never projected.
+  # We read the paper's first α1, 0.95, as that of the per-task layer, which is never projected.
   gpm: {threshold: 0.99, n_samples: 300}
   dgp: {threshold: 0.99, gradient_threshold: 0.999, compression_threshold: 0.996, n_samples: 300}
   ogd: {n_samples: 300}
