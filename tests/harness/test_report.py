@@ -55,6 +55,13 @@ def test_a_variant_stands_under_its_base_method():
     assert [group.config.method for group in groups] == expected
 
 
+def test_a_setting_given_per_layer_is_not_reported_as_unset():
+    per_layer = {"options.gpm.threshold": {"body.fc2": 0.95, "head": 0.9}}
+    text = terminal_report(group_results([result(method="gpm", **per_layer)]))
+    assert "threshold.body.fc2=0.95" in text
+    assert "None" not in text
+
+
 def test_published_figures_only_for_the_papers_data_and_with_their_caveat():
     assert "probably swapped" in terminal_report(group_results([result("split-cifar100")]))
     other = result(dataset="digits", benchmark="permuted-mnist")

@@ -86,9 +86,13 @@ def describe(changes: dict[str, Any], *, short: bool = False) -> str:
     def spelt(value: Any) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
+    def is_given_per_layer(key: str) -> bool:
+        return changes[key] is None and any(other.startswith(f"{key}.") for other in changes)
+
     return ", ".join(
         f"{key.rpartition('.')[2] if short else key}={spelt(value)}"
         for key, value in changes.items()
+        if not is_given_per_layer(key)
     )
 
 
