@@ -38,6 +38,11 @@ Positive = Annotated[float, Field(gt=0)]
 Budget = Annotated[float, Field(ge=0)]
 
 
+def base_method(method: str) -> str:
+    """What a variant builds on: "gpm" for "gpm+sd"."""
+    return method.partition("+")[0]
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 

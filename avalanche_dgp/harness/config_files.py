@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from avalanche_dgp.core.options import choice, suggestion
 from avalanche_dgp.errors import OptionError
-from avalanche_dgp.harness.config import DATASETS, METHODS, AttackSettings, Config
+from avalanche_dgp.harness.config import DATASETS, METHODS, AttackSettings, Config, base_method
 from avalanche_dgp.harness.yaml_reader import parse_yaml
 from avalanche_dgp.storage import PathLike
 from avalanche_dgp.textfiles import read_text
@@ -51,7 +51,7 @@ def load_whole_config(source: PathLike, settings: Mapping[str, Any] | None = Non
         for name in per_method:
             choice("Each key of per_method", name, list(METHODS))
         # Within a layer the method's own values win, and a later layer wins over both.
-        for part in (layer, *(per_method.get(n, {}) for n in (method.split("+")[0], method))):
+        for part in (layer, *(per_method.get(n, {}) for n in (base_method(method), method))):
             _merge(merged, part)
     if isinstance(merged.get("attacks"), str):
         merged["attacks"] = [name.strip() for name in merged["attacks"].split(",")]

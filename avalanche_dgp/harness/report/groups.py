@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from avalanche_dgp.harness.config import DEFENSES, METHODS, Config
+from avalanche_dgp.harness.config import DEFENSES, METHODS, Config, base_method
 from avalanche_dgp.harness.results import Result
 
 # Listed first, in the order of the paper's tables.
@@ -39,7 +39,13 @@ class Group:
 
     @property
     def changes(self) -> dict[str, Any]:
-        return self.runs[0].protocol.changes
+        stored = self.runs[0].protocol.changes
+        # A setting given per layer is stored as unset, beside its layers' values.
+        return {
+            key: value
+            for key, value in stored.items()
+            if value is not None or not any(other.startswith(f"{key}.") for other in stored)
+        }
 
     @property
     def is_full(self) -> bool:
@@ -86,24 +92,19 @@ def describe(changes: dict[str, Any], *, short: bool = False) -> str:
     def spelt(value: Any) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
-    def is_given_per_layer(key: str) -> bool:
-        return changes[key] is None and any(other.startswith(f"{key}.") for other in changes)
-
     return ", ".join(
         f"{key.rpartition('.')[2] if short else key}={spelt(value)}"
         for key, value in changes.items()
-        if not is_given_per_layer(key)
     )
 
 
 def _place(group: Group) -> tuple[object, ...]:
     config = group.config
-    base_method = config.method.partition("+")[0]
     return (
         config.benchmark,
         DEFENSES.index(config.defense),
         not group.is_full,
-        METHOD_ORDER.index(base_method),
+        METHOD_ORDER.index(base_method(config.method)),
         METHOD_ORDER.index(config.method),
         describe(group.changes),
     )
