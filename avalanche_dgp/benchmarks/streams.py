@@ -18,14 +18,16 @@ from avalanche_dgp.runtime.randomness import generator
 
 class StreamOptions(TypedDict, total=False):
     """`validation` moves this share of the training data to a `valid_stream`, and `stopping`
-    this share of the rest to a `stop_stream`. `train_samples` caps each task's training data.
-    `train_transform` augments each training image. In the `scenario` "domain" or "class" every
-    task label is 0, as in Avalanche, and in "class" each task's classes get new numbers."""
+    this share of the rest to a `stop_stream`. `train_samples` caps each task's training data, and
+    `test_samples` its test and validation data. `train_transform` augments each training image. In
+    the `scenario` "domain" or "class" every task label is 0, as in Avalanche, and in "class" each
+    task's classes get new numbers."""
 
     scenario: str
     validation: float
     stopping: float
     train_samples: int | None
+    test_samples: int | None
     train_transform: Callable[[Tensor], Any] | None
 
 
@@ -105,6 +107,7 @@ def _benchmark(
     validation: float = 0.0,
     stopping: float = 0.0,
     train_samples: int | None = None,
+    test_samples: int | None = None,
     train_transform: Callable[[Tensor], Any] | None = None,
 ) -> CLScenario:
     has_labels = options.choice("scenario", scenario, ("task", "domain", "class")) == "task"
@@ -125,15 +128,17 @@ def _benchmark(
         rest = parts["train"][1]
         kept, held = hold_out(data.train.y[rest], stopping, "stopping")
         parts |= {"train": (data.train, rest[kept]), "stop": (data.train, rest[held])}
+    tested = "test_samples", test_samples
+    caps = {"train": ("train_samples", train_samples), "test": tested, "valid": tested}
     streams: dict[str, list[Any]] = {name: [] for name in parts}
     for task, (classes, pixel_sources) in enumerate(tasks):
         relabel = torch.full((len(data.classes),), -1)
         relabel[list(classes)] = labels[task]
         for name, (images, candidates) in parts.items():
             indices = candidates[relabel[images.y[candidates]] >= 0]
-            if name == "train" and train_samples is not None:
+            if name in caps and caps[name][1] is not None:
                 order = torch.randperm(len(indices), generator=generator("cap", seed, task))
-                indices = indices[order[: options.whole("train_samples", train_samples)]]
+                indices = indices[order[: options.whole(*caps[name])]]
             if len(indices) == 0:
                 raise DataError(f"Task {task} has no {name} samples. Give each class more images.")
             dataset = TaskDataset(

@@ -1,14 +1,22 @@
 """Adam-NSCL (Wang, Li, Sun and Xu 2021)."""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from avalanche_dgp.core.projector import Projector
 from avalanche_dgp.core.subspace import Subspace
+from avalanche_dgp.integration.batches import Batch
+from avalanche_dgp.layers.linear_map import LinearMap, Rule
 from avalanche_dgp.projection.method import POOL, Observation
 from avalanche_dgp.projection.plugin import ProjectionPlugin
-from avalanche_dgp.projection.state import Memory
+from avalanche_dgp.projection.state import Memory, ProjectionState
+from avalanche_dgp.projection.survey import Survey
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.options import Patterns
@@ -24,16 +32,20 @@ class AdamNSCLPlugin(ProjectionPlugin):
         eigenvalue_ratio: a. Steps may use eigenvectors whose eigenvalue is at most a times the
             smallest, which is taken to be at least float32 round-off of the largest.
         normalize: divide the projector by its Frobenius norm, as the authors' rates assume.
+        mean_of: as the authors do, record only the mean input of each batch of this many samples,
+            in linear and convolutional layers. What the mean hides is left unprotected.
     """
 
     name = "adam-nscl"
     step_only = True
+    mean_of: int | None = None  # for a plugin that was pickled without it
 
     def __init__(
         self,
         *,
         eigenvalue_ratio: float = 10.0,
         normalize: bool = True,
+        mean_of: int | None = None,
         n_samples: int | None = None,
         exclude: Patterns = (),
         freeze: Patterns = (),
@@ -42,6 +54,15 @@ class AdamNSCLPlugin(ProjectionPlugin):
         super().__init__(n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
         self.eigenvalue_ratio = options.number("eigenvalue_ratio", eigenvalue_ratio, low=1)
         self.normalize = options.flag("normalize", normalize)
+        self.mean_of = None if mean_of is None else options.whole("mean_of", mean_of)
+
+    def learn(
+        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
+    ) -> dict[str, Memory]:
+        if self.mean_of is None:
+            return super().learn(survey, layers, state)
+        batched = _InBatches(**vars(survey), size=self.mean_of)
+        return super().learn(batched, [_of_mean_input(layer) for layer in layers], state)
 
     def ratio_after(self, task_index: int) -> float:
         return self.eigenvalue_ratio
@@ -61,3 +82,21 @@ class AdamNSCLPlugin(ProjectionPlugin):
         pool = self.protected(memory)
         norm = math.sqrt(max(1, pool.width - pool.size)) if self.normalize else 1
         return Projector(pool.basis, scale=1 / norm)
+
+
+@dataclass(frozen=True)
+class _InBatches(Survey):
+    size: int
+
+    def batches(self, indices: Sequence[int], size: int | None = None) -> Iterator[Batch]:
+        return super().batches(indices, size or self.size)
+
+
+def _of_mean_input(layer: LinearMap) -> LinearMap:
+    if not isinstance(layer.module, nn.Linear | nn.modules.conv._ConvNd):
+        return layer
+    return replace(layer, rule=replace(layer.rule, rows=partial(_mean_rows, layer.rule)))
+
+
+def _mean_rows(rule: Rule, module: nn.Module, input: Tensor, *rest: Any, **named: Any) -> Tensor:
+    return rule.rows(module, input.mean(0, keepdim=True), *rest, **named)

@@ -50,6 +50,7 @@ class AdNSPlugin(AdamNSCLPlugin):
         temperature: float = 2.0,
         head_epochs: int = 1,
         normalize: bool = True,
+        mean_of: int | None = None,
         n_samples: int | None = None,
         exclude: Patterns = (),
         freeze: Patterns = (),
@@ -58,6 +59,7 @@ class AdNSPlugin(AdamNSCLPlugin):
         super().__init__(
             eigenvalue_ratio=eigenvalue_ratio,
             normalize=normalize,
+            mean_of=mean_of,
             n_samples=n_samples,
             exclude=exclude,
             freeze=freeze,

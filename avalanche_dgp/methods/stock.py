@@ -29,9 +29,9 @@ def joint() -> Callable[..., Any]:
 
 
 @METHODS.register("ewc")
-def ewc(*, ewc_lambda: float) -> list[Any]:
+def ewc(*, ewc_lambda: float, only: str = "*") -> list[Any]:
     plugin = stock.EWCPlugin(number("ewc_lambda", ewc_lambda))
-    return [SharedLayersOnly(plugin), plugin]
+    return [SharedLayersOnly(plugin, str(only)), plugin]
 
 
 @METHODS.register("si")

@@ -45,10 +45,13 @@ class TRGPPlugin(ExtensionPlugin):
         trust_threshold: an old task is related if its subspace holds this share of the norm of
             the new task's gradient.
         max_regions: the most old tasks to use per layer.
+        trust_samples: that gradient is of one batch of this many samples, or of the strategy's
+            batch size if that is larger.
     """
 
     suffix, accepted_bases = "trgp", (GPMPlugin,)
     base: GPMPlugin
+    trust_samples = 64  # for a plugin that was pickled without it
 
     def __init__(
         self,
@@ -56,11 +59,13 @@ class TRGPPlugin(ExtensionPlugin):
         *,
         trust_threshold: float = 0.5,
         max_regions: int = 2,
+        trust_samples: int = 64,
         **gpm_options: Any,
     ) -> None:
         super().__init__(base, **gpm_options)
         self.trust_threshold = options.number("trust_threshold", trust_threshold, high=1)
         self.max_regions = options.whole("max_regions", max_regions, low=0)
+        self.trust_samples = options.whole("trust_samples", trust_samples)
 
     def remember(self, memory: Memory, seen: Observation) -> Memory:
         """The task's own basis is the part of the pool, old or new, that matters most to it."""
@@ -110,7 +115,8 @@ class TRGPPlugin(ExtensionPlugin):
         self, strategy: Strategy, layers: list[LinearMap], state: ProjectionState
     ) -> dict[str, list[str]]:
         dataset, seed = strategy.experience.dataset, ("trust", self.seed, state.tasks_seen)
-        indices = random_subset(len(dataset), max(64, strategy.train_mb_size), *seed)
+        size = max(self.trust_samples, strategy.train_mb_size)
+        indices = random_subset(len(dataset), size, *seed)
         survey = Survey(strategy, dataset, indices, seed)
         parameters = [p for layer in layers for p in layer.parameters]
         with survey.undisturbed(), torch.enable_grad():

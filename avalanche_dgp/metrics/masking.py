@@ -1,9 +1,9 @@
-"""Notices a gradient that misleads attacks, which would make a model look robust."""
+"""Notices what misleads attacks in a model, and would make it look robust."""
 
 import warnings
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_dgp.attacks.base import Forward
 from avalanche_dgp.attacks.gradient import log_odds, margin_and_gradient
@@ -13,6 +13,19 @@ PROBED_SAMPLES = 32
 # Of the input's range: five grey levels, so that a rounding of the pixels cannot hide the step.
 _STEP = 0.02
 _TOLERATED_SHARE = 0.1
+
+
+def warn_of_batch_statistics(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+            warnings.warn(
+                f"The accuracy under attack is not that of single images: {name!r} normalises by "
+                "its batch in testing too, so each prediction depends on the other images there, "
+                "attacked ones included. Train with track_running_stats=True.",
+                RobustnessWarning,
+                4,
+            )
+            return
 
 
 def warn_of_masking(forward: Forward, x: Tensor, y: Tensor, survivors: Tensor) -> None:

@@ -15,7 +15,7 @@ from avalanche_dgp.errors import DataError, DivergenceError, IncompatibleError, 
 from avalanche_dgp.integration.adapter import ActiveLogits, predicting
 from avalanche_dgp.integration.batches import Batch, Samples, random_subset, task_batches
 from avalanche_dgp.integration.structure import local_model
-from avalanche_dgp.metrics.masking import PROBED_SAMPLES, warn_of_masking
+from avalanche_dgp.metrics.masking import PROBED_SAMPLES, warn_of_batch_statistics, warn_of_masking
 from avalanche_dgp.models.router import TaskRouter
 from avalanche_dgp.runtime.distributed import on_all_ranks, own_share
 from avalanche_dgp.runtime.modes import constant_weights, differentiable, evaluating
@@ -58,7 +58,7 @@ def measure_robustness(
     "NAME-route-certified" counts the samples that have only one.
 
     `model` may be a strategy, which CoPE needs, since it keeps its prototypes outside the model.
-    A `RobustnessWarning` tells of a gradient that misleads attacks.
+    A `RobustnessWarning` tells of a gradient that misleads attacks, and of batch statistics.
     """
     attacks = named_attacks(attacks)
     _, right = withstood(model, dataset, attacks, n_samples, seed, batch_size)
@@ -113,6 +113,8 @@ def withstood(
     if len(dataset) == 0:
         raise DataError("There are no samples to evaluate. Leave this experience out.")
     names, network = [CLEAN, *attacks], local_model(model)
+    if attacks:
+        warn_of_batch_statistics(network)
     given = n_samples if isinstance(n_samples, Mapping) else dict.fromkeys(names, n_samples)
     limits = {name: min(given.get(name) or len(dataset), len(dataset)) for name in names}
     if is_routed := isinstance(network, TaskRouter) and network.pinned_route is None:

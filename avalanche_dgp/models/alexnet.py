@@ -19,6 +19,7 @@ class AlexNet(Network):
     filters = (32, 64, 128)
     pooling: type[nn.AvgPool2d | nn.MaxPool2d] = nn.AvgPool2d
     batch_norm = False
+    running_statistics = True
     dropout = (0.2, 0.2, 0.5, 0.5, 0.5)
     default_first_layer = "fresh"
 
@@ -33,11 +34,11 @@ class AlexNet(Network):
         std: Sequence[float] | None = None,
     ) -> None:
         layers: OrderedDict[str, nn.Module] = OrderedDict()
-        channels = (input_shape[0], *self.filters)
+        channels, tracks = (input_shape[0], *self.filters), self.running_statistics
         for i, kernel in enumerate([4, 3, 2], start=1):
             layers[f"conv{i}"] = nn.Conv2d(channels[i - 1], channels[i], kernel, bias=False)
             if self.batch_norm:
-                layers[f"norm{i}"] = nn.BatchNorm2d(channels[i])
+                layers[f"norm{i}"] = nn.BatchNorm2d(channels[i], track_running_stats=tracks)
             layers[f"relu{i}"] = nn.ReLU()
             if rate := self.dropout[i - 1]:
                 layers[f"dropout{i}"] = Dropout(rate)
@@ -46,7 +47,7 @@ class AlexNet(Network):
         for i, inputs in enumerate([feature_count(input_shape, *layers.values()), _UNITS], start=4):
             layers[f"fc{i}"] = nn.Linear(inputs, _UNITS, bias=False)
             if self.batch_norm:
-                layers[f"norm{i}"] = nn.BatchNorm1d(_UNITS)
+                layers[f"norm{i}"] = nn.BatchNorm1d(_UNITS, track_running_stats=tracks)
             layers[f"relu{i}"] = nn.ReLU()
             if rate := self.dropout[i - 1]:
                 layers[f"dropout{i}"] = Dropout(rate)
@@ -76,3 +77,14 @@ class GPMAlexNet(AlexNet):
     batch_norm = True
     dropout = (0.0, 0.0, 0.0, 0.0, 0.5)
     default_first_layer = "shared"
+
+
+@MODELS.register("authors-alexnet")
+class AuthorsAlexNet(GPMAlexNet):
+    """As in GPM's code: five dropouts, and BatchNorm on each batch's statistics in testing too.
+
+    A prediction therefore depends on the rest of its batch.
+    """
+
+    running_statistics = False
+    dropout = AlexNet.dropout

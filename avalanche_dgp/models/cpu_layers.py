@@ -1,4 +1,4 @@
-"""Ways round the slowest of PyTorch's CPU kernels, for the AlexNets."""
+"""Ways round the slowest of PyTorch's CPU kernels."""
 
 import torch
 from torch import Tensor, nn

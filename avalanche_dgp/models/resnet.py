@@ -1,4 +1,4 @@
-"""The ResNet18 of the DGP paper (appendix B.2), and the full one of the Space Decoupling table."""
+"""The ResNet18 of the DGP paper (appendix B.2), and those of the Space Decoupling table."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
+from avalanche_dgp.models.cpu_layers import channels_last
 from avalanche_dgp.models.network import Network, feature_count, standardize
 from avalanche_dgp.registry import MODELS
+from avalanche_dgp.runtime import options
 
 
 def _convolution(inputs: int, outputs: int, stride: int) -> nn.Conv2d:
@@ -100,3 +102,52 @@ class FullResNet18(Network):
             first_layer=first_layer,
             multi_head=multi_head,
         )
+
+
+class _PreActivationBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.norm1, self.conv1 = nn.BatchNorm2d(inputs), _convolution(inputs, outputs, stride)
+        self.norm2, self.conv2 = nn.BatchNorm2d(outputs), _convolution(outputs, outputs, 1)
+        self.skip = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if stride > 1 else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm1(x)  # Adam-NSCL's skip starts after the normalisation, unlike He et al.'s
+        active = F.relu(x)
+        skip = x if self.skip is None else self.skip(active)
+        return self.conv2(F.relu(self.norm2(self.conv1(active)))) + skip
+
+
+@MODELS.register("preact-resnet18")
+class PreActResNet18(Network):
+    """Adam-NSCL's pre-activation ResNet-18, with `width` to 8 × `width` filters."""
+
+    def __init__(
+        self,
+        *,
+        input_shape: Sequence[int] = (3, 32, 32),
+        n_classes: int = 10,
+        width: int = 64,
+        first_layer: str = "shared",
+        multi_head: bool = True,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> None:
+        widths = [options.whole("width", width) * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
+        layers: OrderedDict[str, nn.Module] = OrderedDict(
+            (f"block{i}", _PreActivationBlock(*pair)) for i, pair in enumerate(pairwise(widths), 1)
+        )
+        layers.update(norm=nn.BatchNorm2d(widths[-1]), relu=nn.ReLU())
+        layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
+        super().__init__(
+            prepare=standardize(mean, std),
+            first=_convolution(input_shape[0], width, 1),
+            body=nn.Sequential(layers),
+            head=nn.Linear(widths[-1], n_classes),
+            first_layer=first_layer,
+            multi_head=multi_head,
+        )
+
+    def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
+        return super().forward_single_task(channels_last(x), task_label)

@@ -101,6 +101,7 @@ class Config(Settings):
     augment: list[Literal["crop", "flip"]] = []
     validation: Annotated[float, Field(ge=0, le=0.9)] = 0.0
     train_samples: Count | None = None
+    test_samples: Count | None = None
     image_size: Count | None = None
     pixel_max: Positive | None = None
     channels: Literal["first", "last"] | None = None
@@ -117,7 +118,10 @@ class Config(Settings):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: Positive
     later_lr: Positive | None = None
-    lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
+    layer_lr: dict[str, Positive] = {}
+    lr_schedule: Literal["constant", "cosine", "linear", "steps", "plateau"] = "constant"
+    fresh_optimizer: bool = False
+    loss_classes: Literal["seen", "current"] = "seen"
     precision: Literal["float32", "bfloat16"] = "float32"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: Budget = 0.0
@@ -146,6 +150,8 @@ class Config(Settings):
             raise OptionError("No attack may be named clean or worst. Rename it.")
         if self.momentum and self.optimizer != "sgd":
             raise OptionError(f"momentum has no effect on {self.optimizer}. Remove it.")
+        if self.lr_schedule == "plateau" and not self.patience:
+            raise OptionError("lr_schedule=plateau counts epochs without gain. Set patience.")
         if self.class_order != "random" and self.stream != "split":
             raise OptionError(f"class_order has no effect on a {self.stream} stream. Remove it.")
         if self.scenario == "class" and self.stream != "split":

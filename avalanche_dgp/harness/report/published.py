@@ -9,6 +9,7 @@ from avalanche_dgp.harness.config.schema import Config
 
 PAPERS_PRESETS = {"permuted-mnist", "rotated-mnist", "split-cifar100", "split-cifar100-20"}
 PAPERS_PRESETS |= {"split-mini-imagenet", "split-mini-imagenet-20", "decoupling-cifar100"}
+PAPERS_PRESETS |= {"authors-gpm-cifar100", "authors-nscl-cifar100"}
 SWAPPED_COLUMNS = (
     "Table 3 of the DGP paper prints FGSM above clean accuracy in every row. Its two columns are "
     "probably swapped; they are shown here as printed."

@@ -76,6 +76,7 @@ def build_benchmark(config: Config, data: ImageData) -> CLScenario:
         validation=config.validation,
         stopping=config.stopping_share if config.patience else 0,
         train_samples=config.train_samples,
+        test_samples=config.test_samples,
         train_transform=_augmentation(config, data),
     )
     if config.stream == "split":

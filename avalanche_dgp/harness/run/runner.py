@@ -17,6 +17,7 @@ from avalanche_dgp.harness.config.files import protocol_changes
 from avalanche_dgp.harness.config.schema import Config, short_name
 from avalanche_dgp.harness.results import FILE_NAME, Result, load_result, run_directory
 from avalanche_dgp.harness.run import assembly, catalog, provenance
+from avalanche_dgp.harness.run.current_classes import CurrentClassesOnly
 from avalanche_dgp.harness.run.early_stopping import EarlyStopping
 from avalanche_dgp.harness.run.evaluation import Measurements, doubts_kept
 from avalanche_dgp.harness.run.precision import HalfPrecision
@@ -128,8 +129,11 @@ class Run:
         plugins = [*catalog.build_plugins(self.config), *watchers]
         if self.config.precision == "bfloat16":
             plugins.insert(0, HalfPrecision(self.device))
+        if self.config.loss_classes == "current" and self.config.scenario == "class":
+            plugins.insert(0, CurrentClassesOnly())
         if self.config.patience:
-            plugins.insert(0, EarlyStopping(self.benchmark.streams["stop"], self.config.patience))
+            held_out, halves = self.benchmark.streams["stop"], self.config.lr_schedule == "plateau"
+            plugins.insert(0, EarlyStopping(held_out, self.config.patience, halves))
         return assembly.build_strategy(self.config, self.model, plugins, self.device)
 
     def complete(self, checkpoint: Path, tracker: Tracker) -> Result:
