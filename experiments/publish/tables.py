@@ -116,8 +116,12 @@ def leaks(groups: Sequence[Group]) -> str:
     return grid([["Stream", "ε", *(f"ζ = {leak:g}" for leak in values)], *rows])
 
 
-def speed() -> str:
-    record = json.loads((RESULTS / "speed.json").read_text("utf-8"))
+def lora_speed() -> str:
+    return speed("speed-lora.json")
+
+
+def speed(file: str = "speed.json") -> str:
+    record = json.loads((RESULTS / file).read_text("utf-8"))
     rows = [["Work", "Ours", "Against", "Its figure", "Ratio", "Target"]]
     for row in (row for part in record["parts"].values() for row in part["ratios"]):
         ratio, limit = row["ours"] / row["other"], row["limit"]

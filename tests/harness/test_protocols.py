@@ -181,3 +181,54 @@ def test_bfloat16_covers_training_and_its_attack_but_no_measurement(monkeypatch)
     monkeypatch.setattr(precision, "has_bfloat16", lambda device: False)
     with pytest.raises(OptionError, match="Set precision=float32"):
         run.strategy()
+
+
+def test_test_samples_caps_what_is_evaluated_and_nothing_else():
+    whole, capped = (benchmark_for(**SPLIT, validation=0.2, test_samples=n) for n in (None, 7))
+    for name, stream in capped.streams.items():
+        own, full = (
+            {sample[0].numpy().tobytes() for sample in each[1].dataset}
+            for each in (stream, whole.streams[name])
+        )
+        assert own <= full
+        assert len(own) == (len(full) if name == "train" else 7)
+
+
+@pytest.mark.parametrize(("classes", "moves"), [("current", False), ("seen", True)])
+def test_a_loss_over_the_current_classes_leaves_old_outputs_alone(classes, moves):
+    settings = SPLIT | {"scenario": "class", "loss_classes": classes, "epochs": 1}
+    config = load_config("permuted-digits", settings | {"method": "sgd", "defense": "adversarial"})
+    run = Run(config, None, torch.device("cpu"), quiet=True)
+    strategy, (first, second) = run.strategy(), run.benchmark.train_stream
+    strategy.train(first)
+    before = run.model.head.classifier.weight.clone()
+    strategy.train(second)
+    changed = (run.model.head.classifier.weight != before).any(1).tolist()
+    assert changed == [moves] * 3 + [True] * 3
+    assert run.model.eval()(torch.rand(2, 1, 8, 8)).abs().max() < 100  # no class stays masked
+
+
+def test_a_loss_over_the_current_classes_refuses_rehearsal(cli):
+    settings = ["stream=split", "scenario=class", "loss_classes=current", "method=replay"]
+    assert "Set loss_classes=seen" in cli("run", "permuted-digits", settings=settings)[1]
+
+
+@pytest.mark.parametrize(
+    ("preset", "method", "trains_norm"),
+    [
+        ("authors-gpm-cifar100", "gpm", False),
+        ("authors-gpm-cifar100", "trgp", True),
+        ("authors-nscl-cifar100", "adam-nscl+sd+ewc", True),
+    ],
+)
+def test_the_authors_presets_train_batch_norm_as_they_do(tmp_path, preset, method, trains_norm):
+    np.savez(tmp_path / "x.npz", x=pixels(48, 20, 20), y=np.arange(48) % 4)
+    settings = {"dataset": f"{tmp_path}/x.npz", "method": method, "n_tasks": 2, "epochs": 1}
+    settings |= {"classes_per_task": 2, "stopping_share": 0.2}
+    settings |= {"model_options.width": 2} if "nscl" in preset else {}
+    run = Run(load_config(preset, settings), None, torch.device("cpu"), quiet=True)
+    strategy, scales = run.strategy(), []
+    for experience in run.benchmark.train_stream:
+        strategy.train(experience)
+        scales.append(next(p for n, p in run.model.named_parameters() if "norm" in n).clone())
+    assert scales[0].equal(scales[1]) != trains_norm

@@ -95,6 +95,36 @@ def test_adam_nscl_projects_adams_step_onto_the_normalised_null_space():
     np.testing.assert_allclose(step, adams_step @ projector / np.linalg.norm(projector), atol=1e-9)
 
 
+@pytest.mark.parametrize("kind", [dgp.AdamNSCLPlugin, dgp.AdNSPlugin])
+def test_the_authors_covariance_is_of_each_batchs_mean_input(kind):
+    tasks = random_tasks((2, 4, 4), sizes=(6,), dtype=torch.float64)
+
+    def covariance(mean_of):
+        network = lambda: nn.Sequential(nn.Conv2d(2, 3, 3, bias=False), mlp(12))  # noqa: E731
+        trained(plugin := kind(mean_of=mean_of), tasks, network)
+        basis, energy = (plugin.state.memories["0"][f"spectrum.{k}"] for k in ("basis", "energy"))
+        return basis * energy @ basis.T
+
+    for mean_of, images in [(6, tasks[0][0].mean(0, keepdim=True)), (1, tasks[0][0])]:
+        patches = F.unfold(images, 3).mT.flatten(0, 1)
+        torch.testing.assert_close(covariance(mean_of), patches.T @ patches)
+
+
+def test_trgp_picks_its_regions_from_as_many_samples_as_it_is_told():
+    def largest_batch(size):
+        sizes = []
+
+        def network():
+            (model := mlp()).register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
+            return model
+
+        tasks = random_tasks(sizes=(6, 30), dtype=torch.float64)
+        trained(dgp.TRGPPlugin(trust_samples=size, n_samples=4), tasks, network, train_epochs=1)
+        return max(sizes)
+
+    assert [largest_batch(size) for size in (2, 20)] == [6, 20]
+
+
 def test_adns_merges_the_null_spaces_at_a_falling_ratio():
     tasks = [
         (x * 0.7 ** torch.arange(24), y)

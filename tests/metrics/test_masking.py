@@ -80,3 +80,15 @@ def test_the_check_costs_a_few_passes_of_a_few_samples(network):
     sizes = []
     measured(Wrapped(network, lambda f, x: sizes.append(len(x)) or f(x)), FGSM(eps=0.01))
     assert sum(sizes) <= 2 * len(DIGITS.test.y) + 4 * 32 + 2
+
+
+@pytest.mark.parametrize("tracks", [True, False])
+def test_batch_statistics_are_not_attacked_in_silence(network, tracks):
+    model = nn.Sequential(network, nn.BatchNorm1d(10, track_running_stats=tracks))
+    data = TensorDataset(DIGITS.test.x, DIGITS.test.y)
+    with warnings_of(RobustnessWarning) as clean:
+        measure_robustness(model, data, [], n_samples=40)
+    with warnings_of(RobustnessWarning) as attacked:
+        measure_robustness(model, data, FGSM(eps=0.01), n_samples=40)
+    assert clean == []
+    assert ["'1' normalises by its batch" in text for text in attacked] == [True] * (not tracks)

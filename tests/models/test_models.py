@@ -5,7 +5,15 @@ from torch import nn
 
 from avalanche_dgp import PerTask, per_task_first_layer
 from avalanche_dgp.errors import IncompatibleError, OptionError
-from avalanche_dgp.models import MLP, AlexNet, FullResNet18, GPMAlexNet, ResNet18
+from avalanche_dgp.models import (
+    MLP,
+    AlexNet,
+    AuthorsAlexNet,
+    FullResNet18,
+    GPMAlexNet,
+    PreActResNet18,
+    ResNet18,
+)
 from tests.support import benchmark_of, mlp, random_tasks, relative, strategy_of
 
 
@@ -105,3 +113,13 @@ def test_the_running_statistics_of_gpms_alexnet_fit_its_test_time_input():
     with_early_dropout.body.relu3 = nn.Sequential(nn.ReLU(), nn.Dropout(0.5))
     assert misfit(GPMAlexNet()) < 0.1
     assert misfit(with_early_dropout) > 0.3
+
+
+def test_the_authors_networks():
+    alexnet, x = AuthorsAlexNet().eval(), torch.rand(4, 3, 32, 32)
+    rates = [module.p for module in alexnet.modules() if isinstance(module, nn.Dropout)]
+    assert rates == [0.2, 0.2, 0.5, 0.5, 0.5]
+    for model, depends in [(alexnet, True), (GPMAlexNet().eval(), False)]:
+        assert (relative(model(x, 0)[:2], model(x[:2], 0)) > 1e-3) == depends
+    # ResNet-18 for CIFAR-10 has 11,173,962, less 1,792 for the BatchNorms of three skips.
+    assert sum(p.numel() for p in PreActResNet18().parameters()) == 11_172_170

@@ -29,7 +29,9 @@ class SharedLayersOnly(Plugin):
         prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in per_task)
         if isinstance(self.method, EWCPlugin):
             for table in (*self.method.saved_params.values(), *self.method.importances.values()):
-                for name in [n for n in table if n.startswith(prefixes) or not matches(n, self.only)]:
+                for name in [
+                    n for n in table if n.startswith(prefixes) or not matches(n, self.only)
+                ]:
                     del table[name]
         else:
             self.method.excluded_parameters |= {f"{prefix}*" for prefix in prefixes}
