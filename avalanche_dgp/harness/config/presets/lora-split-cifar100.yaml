@@ -3,7 +3,7 @@ extends: split-cifar100
 method: soft-dgp
 defense: adversarial
 model: pretrained/facebook/dinov2-small
-model_options: {image_size: 42, lora_rank: 8}
+model_options: {image_size: 42, lora_rank: 16}
 first_layer: shared
 loss_classes: current
 train_samples: 1200
@@ -12,7 +12,7 @@ epochs: 1
 batch_size: 16
 optimizer: adam
 fresh_optimizer: true
-lr: 0.002
+lr: 0.004
 layer_lr: {"*head": 0.002}
 lr_schedule: linear
 
