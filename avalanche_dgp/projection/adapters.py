@@ -34,10 +34,8 @@ def aim(plugin: "ProjectionPlugin", survey: Survey, adapters: Sequence[Adapter])
             left = free @ directions * energy.sqrt()
             strongest = torch.linalg.eigh(left @ left.T).eigenvectors.T.flip(0)[: len(rows)]
             # Unit rows on the strongest directions would multiply the rate that suits plain LoRA.
-            excess = (strongest @ directions).square() @ energy * adapter.width / energy.sum()
-            rows[: len(strongest)] = (
-                strongest @ free / excess.nan_to_num().clamp(min=1).sqrt()[:, None]
-            )
+            excess = (strongest @ directions).square() @ (energy / energy.sum()) * adapter.width
+            rows[: len(strongest)] = strongest @ free / excess.clamp(min=1).sqrt()[:, None]
         with torch.no_grad():
             adapter.down.copy_(rows)
 

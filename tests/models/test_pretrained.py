@@ -74,7 +74,7 @@ def test_adapters_learn_and_old_outputs_and_slopes_stay(source, kind):
     assert slopes.drift < 1e-3 < kept.moved
     adapters = adapters_of(model)
     assert set(plugin.subspace_sizes()) == {adapter.name for adapter in adapters}
-    assert all(adapter.down.norm() > 1 and not adapter.up.any() for adapter in adapters[:2])
+    assert all(adapter.down.any() and not adapter.up.any() for adapter in adapters[:2])
 
 
 def test_the_down_projection_is_the_strongest_free_directions_and_the_merge_changes_nothing():
@@ -85,7 +85,13 @@ def test_the_down_projection_is_the_strongest_free_directions_and_the_merge_chan
     strategy.train(benchmark_of(tasks).train_stream)
     free = torch.eye(24) - torch.linalg.pinv(tasks[0][0]) @ tasks[0][0]
     expected, (adapter,) = torch.linalg.svd(tasks[1][0] @ free).Vh[:2], adapters_of(model)
-    assert torch.allclose((adapter.down @ expected.T).abs(), torch.eye(2), atol=1e-3)
+    rows = nn.functional.normalize(adapter.down)
+    assert torch.allclose((rows @ expected.T).abs(), torch.eye(2), atol=1e-3)
+    # Each row passes on as much energy as a mean direction has, and no more than a unit row.
+    x = tasks[1][0]
+    limit = (x @ expected.T).square().sum(0).clamp(max=x.square().sum() / 24)
+    assert torch.allclose((x @ adapter.down.T).square().sum(0), limit, rtol=1e-3)
+    assert adapter.down[0].norm() < 0.97
     assert torch.allclose(model(tasks[1][0]), outputs[-1], atol=1e-5)
     assert not torch.allclose(outputs[-1], outputs[2], atol=1e-2)
 
