@@ -1,4 +1,5 @@
-# Adapters on a pretrained transformer, at a size that one core can train. Not from a paper.
+# Adapters on a pretrained transformer, at a size that one core can train. Not from a paper: the
+# rates were chosen on validation data, by experiments/lora_search.py.
 extends: split-cifar100
 method: soft-dgp
 defense: adversarial
@@ -27,3 +28,9 @@ options:
   gpm: {threshold: 0.95, threshold_step: 0, n_samples: 200}
   dgp: {threshold: 0.95, gradient_threshold: 0.95, threshold_step: 0, n_samples: 200}
   soft-dgp: {n_samples: 200}
+
+per_method:
+  sgd: {later_lr: 0.001}
+  gpm: {later_lr: 0.001}
+  dgp: {later_lr: 0.001}
+  soft-dgp: {later_lr: 0.001}
