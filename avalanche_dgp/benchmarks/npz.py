@@ -69,7 +69,7 @@ def load_npz(
             "or last to keep all four, or save three."
         )
     parts = [
-        Images(_as_pixels(path, x, white, image_size), torch.from_numpy(np.searchsorted(values, y)))
+        Images(as_pixels(path, x, white, image_size), torch.from_numpy(np.searchsorted(values, y)))
         for x, y in zip(arrays, labels, strict=True)
     ]
     if names is not None and values.dtype.kind != "U":  # text labels are their own names
@@ -190,7 +190,7 @@ def _channels_first(
     return x if channels == "first" else x.transpose(0, 3, 1, 2)
 
 
-def _as_pixels(path: Path, x: np.ndarray, white: float, image_size: int | None) -> Tensor:
+def as_pixels(path: Path, x: np.ndarray, white: float, image_size: int | None) -> Tensor:
     size = x.shape[2:] if image_size is None else (image_size, image_size)
     as_bytes = white == 255 and (x.dtype.kind != "f" or bool((x % 1 == 0).all()))
     n_bytes = len(x) * x.shape[1] * math.prod(size) * (1 if as_bytes else 4)

@@ -8,9 +8,10 @@ from filelock import FileLock
 from torchvision.datasets import CIFAR100, MNIST
 
 from avalanche_dgp.benchmarks.images import ImageData, Images, with_test_split
-from avalanche_dgp.benchmarks.npz import load_npz
+from avalanche_dgp.benchmarks.npz import as_pixels, load_npz
 from avalanche_dgp.errors import DataError
 from avalanche_dgp.registry import DATASETS
+from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.storage import PathLike
 
 _DIGITS = [str(digit) for digit in range(10)]
@@ -34,13 +35,16 @@ def load_mnist(root: PathLike) -> ImageData:
 
 
 @DATASETS.register("cifar100")
-def load_cifar100(root: PathLike) -> ImageData:
+def load_cifar100(root: PathLike, *, image_size: int | None = None) -> ImageData:
     """From `root/cifar100.npz`, or else `root/cifar-100-python`, which is downloaded if absent."""
     if (archive := Path(root).expanduser() / "cifar100.npz").is_file():
-        return load_npz(archive)
+        return load_npz(archive, image_size=image_size)
+    size = None if image_size is None else options.whole("image_size", image_size)
     parts = _torchvision_parts(CIFAR100, root)
     train, test = (
-        Images(torch.from_numpy(p.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(p.targets))
+        Images(
+            as_pixels(Path(root), p.data.transpose(0, 3, 1, 2), 255, size), torch.tensor(p.targets)
+        )
         for p in parts
     )
     return ImageData(train, test, list(parts[0].classes))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from . import robust, tables
+from . import lora, robust, tables
 from .cells import ROOT, groups_in
 
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md")
@@ -15,7 +15,7 @@ def with_current_tables(page: str) -> str:
 
     def filled(slot: re.Match[str]) -> str:
         kind, *folders = slot[1].split()
-        build: Callable[..., str] = getattr(robust, kind, None) or getattr(tables, kind)
+        build: Callable[..., str] = (vars(tables) | vars(robust) | vars(lora))[kind]
         return f"<!-- results: {slot[1]} -->\n{build(*map(groups_in, folders))}\n<!-- end -->"
 
     return _SLOT.sub(filled, page)

@@ -89,6 +89,9 @@ def test_cifar_is_downloaded_when_absent(tmp_path, served, monkeypatch):
     }.items():
         monkeypatch.setattr(CIFAR100, name, value)
     assert np.array_equal(load_cifar100(tmp_path).train.x, pixels(100, 3, 32, 32))
+    small = load_cifar100(tmp_path, image_size=1).train.x.flatten(1)
+    assert np.allclose(small, pixels(100, 3, 32, 32).mean((2, 3)), atol=12)
+    assert small.shape == (100, 3)
 
 
 def saved(folder, x=X, y=Y, **arrays):

@@ -106,6 +106,15 @@ def test_figures_plot_the_recorded_values():
     assert drawn["matrices"].images[0].get_array().tolist() == [[94, None], [92, 92]]
 
 
+def test_the_influence_figure_leaves_empty_spaces_out():
+    scores = {"Stability_Influence/a": [0, 2], "Stability_Influence/b": [0, 0]}
+    scores |= {"Plasticity_Influence/a": [1, 1], "Plasticity_Influence/b": [1, 2]}
+    run = result().model_copy(update={"decoupling": scores | {"Stability_Size/a": [0, 9]}})
+    (drawn,) = [each for each in draw_figures(group_results([run])) if each.kind == "influence"]
+    points = [panel.lines[0].get_xydata().tolist() for panel in drawn.figure.axes]
+    assert points == [[[2, 2]], [[1, 1], [2, 1.5]]]
+
+
 def test_a_users_text_stays_text_in_every_format(cli, tmp_path):
     name = "=1+1 <b>|x_y & $\\frac{ 100%\x1b[2J/../.."
     result(benchmark=name).save(tmp_path / "runs" / "result.json")

@@ -109,6 +109,11 @@ def _figures(series: list[_Series]) -> Iterator[tuple[str, str, Figure]]:
             "Protected directions in each layer (OGD: stored gradients).",
             _subspaces(series),
         )
+    if any(run.decoupling for run in runs):
+        caption = (
+            "Space Decoupling's influence score Ω, as a mean over the layers that have the space."
+        )
+        yield "influence", caption, _influence(series)
     for start in range(0, len(series), _MATRIX_ROWS):
         kind = "matrices" if start == 0 else f"matrices-{start // _MATRIX_ROWS + 1}"
         caption = "Accuracy on each task after each task. Blank cells were not measured."
@@ -204,6 +209,21 @@ def _subspaces(series: list[_Series]) -> Figure:
         _plot(panel, series, curve)
         panel.axhline(width, color="black", linewidth=0.8, linestyle=":", label="layer's width")
         panel.set(title=_plain(layer), ylabel="directions", ylim=(0, None))
+    return _with_legend(figure, panels)
+
+
+def _influence(series: list[_Series]) -> Figure:
+    figure, panels = _panels(2)
+    for space, panel in zip(("Stability", "Plasticity"), panels, strict=True):
+
+        def curve(run: Result, prefix: str = f"{space}_Influence/") -> list[float | None]:
+            layers = [values for name, values in run.decoupling.items() if name.startswith(prefix)]
+            present = ([*filter(None, task)] for task in zip(*layers, strict=True))
+            return [sum(values) / len(values) if values else None for values in present]
+
+        _plot(panel, series, curve)
+        panel.set(title=f"{space} space", ylabel="Ω")
+    panels[1].sharey(panels[0])
     return _with_legend(figure, panels)
 
 

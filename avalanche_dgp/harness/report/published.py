@@ -38,4 +38,6 @@ def published(config: Config, evaluation: str) -> Published | None:
     is_theirs = config.benchmark.startswith(f"{config.stream}-{config.dataset}")
     if not is_theirs or config.scenario != "task":
         return None
-    return _figures().get((config.benchmark, config.method, config.defense, evaluation))
+    # The authors' Adam-NSCL and AdNS include EWC on BatchNorm.
+    method = config.method.removesuffix("+ewc" * (config.preset == "authors-nscl-cifar100"))
+    return _figures().get((config.benchmark, method, config.defense, evaluation))

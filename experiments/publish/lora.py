@@ -1,0 +1,60 @@
+"""The tables of adapters on a pretrained model."""
+
+from collections.abc import Sequence
+
+from avalanche_dgp.harness.report import Group
+
+from .cells import grid, method_name, score
+
+_NAMES = {"sgd": "Sequential LoRA", "gpm": "GPM (InfLoRA)", "separate": "An adapter per task"}
+_NAMES["frozen"] = "LoRA on the first task only"
+_ORDER = ["sgd", "frozen", "gpm", "dgp", "soft-dgp", "separate"]
+_COLUMNS = {
+    "task": [("clean", "acc"), ("pgd", "acc"), ("clean", "bwt"), ("pgd", "bwt")],
+    "class": [("clean", "acc"), ("pgd", "acc")],
+}
+
+
+def adapters(groups: Sequence[Group]) -> str:
+    found = {(_name(group), group.config.scenario): group for group in _in_order(groups)}
+    rows = [["Method", "Clean", "PGD", "BWT, Clean", "BWT, PGD"]]
+    rows[0] += ["No labels, Clean", "No labels, PGD"]
+    for name in dict.fromkeys(name for name, _ in found):
+        cells = [
+            score(*column)(found[name, scenario]) if (name, scenario) in found else "–"
+            for scenario, columns in _COLUMNS.items()
+            for column in columns
+        ]
+        rows.append([name, *cells])
+    return grid(rows)
+
+
+def adapter_trials(groups: Sequence[Group]) -> str:
+    """One row for each rate that was varied."""
+    trials: dict[tuple[str, str], list[tuple[float, str]]] = {}
+    for group in _in_order(groups):
+        key = "later_lr" if group.config.n_tasks > 1 else "lr"
+        key = "layer_lr.*head" if _is_frozen(group) else key
+        clean, robust = (score(name, "acc")(group) for name in ("clean", "pgd"))
+        trials.setdefault((_name(group), key), []).append(
+            (group.setting(key), f"{clean} / {robust}")
+        )
+    rows = [
+        [name, f"`{key}`", "; ".join(f"{value:g}: {cell}" for value, cell in sorted(cells))]
+        for (name, key), cells in trials.items()
+    ]
+    return grid([["Method", "Setting", "Trials"], *rows])
+
+
+def _in_order(groups: Sequence[Group]) -> list[Group]:
+    return sorted(
+        groups, key=lambda g: (not _is_frozen(g), _ORDER.index(g.method), g.config.n_tasks)
+    )
+
+
+def _is_frozen(group: Group) -> bool:
+    return bool(group.config.model_options.get("frozen"))
+
+
+def _name(group: Group) -> str:
+    return "Frozen backbone" if _is_frozen(group) else _NAMES.get(group.method, method_name(group))
