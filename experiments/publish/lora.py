@@ -1,10 +1,12 @@
 """The tables of adapters on a pretrained model."""
 
+import json
 from collections.abc import Sequence
 
 from avalanche_dgp.harness.report import Group
+from avalanche_dgp.harness.results import run_directory
 
-from .cells import grid, method_name, score
+from .cells import RESULTS, grid, method_name, score
 
 _NAMES = {"sgd": "Sequential LoRA", "gpm": "GPM (InfLoRA)", "separate": "An adapter per task"}
 _NAMES["frozen"] = "LoRA on the first task only"
@@ -58,3 +60,14 @@ def _is_frozen(group: Group) -> bool:
 
 def _name(group: Group) -> str:
     return "Frozen backbone" if _is_frozen(group) else _NAMES.get(group.method, method_name(group))
+
+
+def longer_attack(groups: Sequence[Group]) -> str:
+    """The final models that `avalanche-dgp eval` has attacked again."""
+    rows = [["Method", "Images", "PGD, 10 steps", "PGD, 50 steps"]]
+    for group in _in_order(groups):
+        for path in run_directory(group.config, RESULTS / "lora").glob("eval-*.json"):
+            found = json.loads(path.read_text("utf-8"))
+            scores = (f"{found['acc'][name]:.1f}" for name in ("pgd", "pgd-converged"))
+            rows.append([_name(group), str(sum(found["sample_counts"]["pgd"])), *scores])
+    return grid(rows)
