@@ -3,7 +3,7 @@
 from typing import Any
 
 from common import experiment
-from lora_search import BACKBONE
+from lora_search import BACKBONE, STIFFNESS
 
 METHODS = ["sgd", "gpm", "dgp", "soft-dgp"]
 # Without task labels, a task's figure also falls as classes are added, so BWT is not forgetting.
@@ -13,6 +13,7 @@ _ROWS: list[dict[str, Any]] = [
     *({"method": method} for method in METHODS),
     *({"method": m, "attack_settings.pgd.schedule": "last"} for m in ("frozen", "separate")),
     *({"method": method} | _CLASS for method in METHODS),
+    *({"method": "soft-dgp", STIFFNESS: 150} | own for own in ({}, _CLASS)),
     _BACKBONE,
     _BACKBONE | _CLASS,
 ]

@@ -48,20 +48,6 @@ def adapter_trials(groups: Sequence[Group]) -> str:
     return grid([["Method", "Setting", "Trials"], *rows])
 
 
-def _in_order(groups: Sequence[Group]) -> list[Group]:
-    return sorted(
-        groups, key=lambda g: (not _is_frozen(g), _ORDER.index(g.method), g.config.n_tasks)
-    )
-
-
-def _is_frozen(group: Group) -> bool:
-    return bool(group.config.model_options.get("frozen"))
-
-
-def _name(group: Group) -> str:
-    return "Frozen backbone" if _is_frozen(group) else _NAMES.get(group.method, method_name(group))
-
-
 def longer_attack(groups: Sequence[Group]) -> str:
     """The final models that `avalanche-dgp eval` has attacked again."""
     rows = [["Method", "Images", "PGD, 10 steps", "PGD, 50 steps"]]
@@ -71,3 +57,20 @@ def longer_attack(groups: Sequence[Group]) -> str:
             scores = (f"{found['acc'][name]:.1f}" for name in ("pgd", "pgd-converged"))
             rows.append([_name(group), str(sum(found["sample_counts"]["pgd"])), *scores])
     return grid(rows)
+
+
+def _in_order(groups: Sequence[Group]) -> list[Group]:
+    return sorted(
+        groups,
+        key=lambda g: (not _is_frozen(g), _ORDER.index(g.method), g.config.n_tasks, _name(g)),
+    )
+
+
+def _is_frozen(group: Group) -> bool:
+    return bool(group.config.model_options.get("frozen"))
+
+
+def _name(group: Group) -> str:
+    name = "Frozen backbone" if _is_frozen(group) else _NAMES.get(group.method, method_name(group))
+    stiffness = group.changes.get("options.soft-dgp.stiffness")
+    return f"{name} (`stiffness={stiffness}`)" if stiffness else name
