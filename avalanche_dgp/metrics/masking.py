@@ -1,6 +1,8 @@
 """Notices what misleads attacks in a model, and would make it look robust."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +17,30 @@ _STEP = 0.02
 _TOLERATED_SHARE = 0.1
 
 
-def warn_of_batch_statistics(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
-            warnings.warn(
-                f"The accuracy under attack is not that of single images: {name!r} normalises by "
-                "its batch in testing too, so each prediction depends on the other images there, "
-                "attacked ones included. Train with track_running_stats=True.",
-                RobustnessWarning,
-                4,
-            )
-            return
+@contextmanager
+def batch_statistics_named(model: nn.Module) -> Iterator[None]:
+    """Around an attack, which takes only the samples that are still right, and so perhaps one."""
+    names = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None
+    ]
+    if not names:
+        yield
+        return
+    cause = (
+        f"{names[0]!r} normalises by its batch in testing too, so each prediction depends on the "
+        "other images there, attacked ones included. Train with track_running_stats=True."
+    )
+    warnings.warn(
+        f"The accuracy under attack is not that of single images: {cause}", RobustnessWarning, 5
+    )
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise IncompatibleError(f"One image cannot be attacked alone: {cause}") from error
 
 
 def warn_of_masking(forward: Forward, x: Tensor, y: Tensor, survivors: Tensor) -> None:

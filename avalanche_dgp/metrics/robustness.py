@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from avalanche_dgp.errors import DataError, DivergenceError, IncompatibleError, 
 from avalanche_dgp.integration.adapter import ActiveLogits, predicting
 from avalanche_dgp.integration.batches import Batch, Samples, random_subset, task_batches
 from avalanche_dgp.integration.structure import local_model
-from avalanche_dgp.metrics.masking import PROBED_SAMPLES, warn_of_batch_statistics, warn_of_masking
+from avalanche_dgp.metrics.masking import PROBED_SAMPLES, batch_statistics_named, warn_of_masking
 from avalanche_dgp.models.router import TaskRouter
 from avalanche_dgp.runtime.distributed import on_all_ranks, own_share
 from avalanche_dgp.runtime.modes import constant_weights, differentiable, evaluating
@@ -113,8 +114,6 @@ def withstood(
     if len(dataset) == 0:
         raise DataError("There are no samples to evaluate. Leave this experience out.")
     names, network = [CLEAN, *attacks], local_model(model)
-    if attacks:
-        warn_of_batch_statistics(network)
     given = n_samples if isinstance(n_samples, Mapping) else dict.fromkeys(names, n_samples)
     limits = {name: min(given.get(name) or len(dataset), len(dataset)) for name in names}
     if is_routed := isinstance(network, TaskRouter) and network.pinned_route is None:
@@ -129,6 +128,7 @@ def withstood(
             constant_weights(network),
             evaluating(network),
             predicting(model),
+            batch_statistics_named(network) if attacks else nullcontext(),
             private_randomness("robustness", seed),
         ):
             loaded = task_batches(dataset, own_share(order), batch_size, model)

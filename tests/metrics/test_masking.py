@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 from avalanche_dgp.attacks import FGSM, PGD
 from avalanche_dgp.benchmarks import load_digits
-from avalanche_dgp.errors import RobustnessWarning
+from avalanche_dgp.errors import IncompatibleError, RobustnessWarning
 from avalanche_dgp.metrics import measure_robustness
 from tests.support import warnings_of
 
@@ -92,3 +92,9 @@ def test_batch_statistics_are_not_attacked_in_silence(network, tracks):
         measure_robustness(model, data, FGSM(eps=0.01), n_samples=40)
     assert clean == []
     assert ["'1' normalises by its batch" in text for text in attacked] == [True] * (not tracks)
+    if not tracks:
+        with (
+            pytest.raises(IncompatibleError, match="track_running"),
+            pytest.warns(RobustnessWarning),
+        ):
+            measure_robustness(model, data, FGSM(eps=0.01), n_samples=1)
