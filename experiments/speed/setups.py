@@ -1,5 +1,6 @@
 """Networks, data and strategies for the benchmark."""
 
+import copy
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -67,6 +68,12 @@ class Stopwatch(SupervisedPlugin):
     def milliseconds(self) -> float:
         gaps = [later - earlier for earlier, later in pairwise(self.ends)]
         return 1000 * statistics.median(gaps)
+
+
+def step_of_a_copy(strategy: Any, experience: Any) -> float:
+    """In milliseconds, by the strategy's `Stopwatch`. Each round starts from the same state."""
+    (own := copy.deepcopy(strategy)).train(experience)
+    return next(p for p in own.plugins if isinstance(p, Stopwatch)).milliseconds()
 
 
 def seconds(work: Callable[[], object]) -> float:

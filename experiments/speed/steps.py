@@ -12,7 +12,7 @@ from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.run.assembly import build_benchmark, build_model, build_strategy
 from avalanche_dgp.harness.run.catalog import build_plugins
 
-from .setups import Ratio, Stopwatch, generated_data, in_turns, setup
+from .setups import Ratio, Stopwatch, generated_data, in_turns, setup, step_of_a_copy
 from .textbook import DenseProjection
 
 
@@ -125,12 +125,7 @@ def measure_soft(rounds: int) -> Iterator[Ratio]:
             config, build_model(config, data, 10), plugins, torch.device("cpu")
         )
         strategy.train(first)
-
-        def time_steps() -> float:
-            (own := copy.deepcopy(strategy)).train(second)
-            return next(p for p in own.plugins if isinstance(p, Stopwatch)).milliseconds()
-
-        return time_steps
+        return partial(step_of_a_copy, strategy, second)
 
     times = in_turns({"soft": prepared(SoftDGPPlugin()), "plain": prepared()}, rounds)
     work = f"Step of soft DGP, ConvNet, batch {config.batch_size}, adversarial training"

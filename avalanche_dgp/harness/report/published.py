@@ -38,6 +38,7 @@ def published(config: Config, evaluation: str) -> Published | None:
     is_theirs = config.benchmark.startswith(f"{config.stream}-{config.dataset}")
     if not is_theirs or config.scenario != "task":
         return None
-    # The authors' Adam-NSCL and AdNS include EWC on BatchNorm.
-    method = config.method.removesuffix("+ewc" * (config.preset == "authors-nscl-cifar100"))
+    method = config.method
+    if config.preset == "authors-nscl-cifar100":  # their Adam-NSCL and AdNS include EWC
+        method = method.removesuffix("+ewc")
     return _figures().get((config.benchmark, method, config.defense, evaluation))
