@@ -8,13 +8,17 @@ from torch import Tensor, nn
 from avalanche_dgp.models.cpu_layers import Dropout, channels_last
 from avalanche_dgp.models.network import Network, feature_count, standardize
 from avalanche_dgp.registry import MODELS
+from avalanche_dgp.runtime import options
 
 _UNITS = 2048
 
 
 @MODELS.register("alexnet")
 class AlexNet(Network):
-    """32, 64 and 128 filters with average pooling, two layers of 2048 units, and no biases."""
+    """32, 64 and 128 filters with average pooling, two layers of 2048 units, and no biases.
+
+    `width` gives the first layer that many filters, and scales the other layers with it.
+    """
 
     filters = (32, 64, 128)
     pooling: type[nn.AvgPool2d | nn.MaxPool2d] = nn.AvgPool2d
@@ -28,13 +32,16 @@ class AlexNet(Network):
         *,
         input_shape: Sequence[int] = (3, 32, 32),
         n_classes: int = 10,
+        width: int | None = None,
         first_layer: str | None = None,
         multi_head: bool = True,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
         layers: OrderedDict[str, nn.Module] = OrderedDict()
-        channels, tracks = (input_shape[0], *self.filters), self.running_statistics
+        width = self.filters[0] if width is None else options.whole("width", width)
+        *filters, units = (size * width // self.filters[0] for size in (*self.filters, _UNITS))
+        channels, tracks = (input_shape[0], *filters), self.running_statistics
         for i, kernel in enumerate([4, 3, 2], start=1):
             layers[f"conv{i}"] = nn.Conv2d(channels[i - 1], channels[i], kernel, bias=False)
             if self.batch_norm:
@@ -44,10 +51,10 @@ class AlexNet(Network):
                 layers[f"dropout{i}"] = Dropout(rate)
             layers[f"pool{i}"] = self.pooling(2)
         layers["flatten"] = nn.Flatten()
-        for i, inputs in enumerate([feature_count(input_shape, *layers.values()), _UNITS], start=4):
-            layers[f"fc{i}"] = nn.Linear(inputs, _UNITS, bias=False)
+        for i, inputs in enumerate([feature_count(input_shape, *layers.values()), units], start=4):
+            layers[f"fc{i}"] = nn.Linear(inputs, units, bias=False)
             if self.batch_norm:
-                layers[f"norm{i}"] = nn.BatchNorm1d(_UNITS, track_running_stats=tracks)
+                layers[f"norm{i}"] = nn.BatchNorm1d(units, track_running_stats=tracks)
             layers[f"relu{i}"] = nn.ReLU()
             if rate := self.dropout[i - 1]:
                 layers[f"dropout{i}"] = Dropout(rate)
@@ -55,7 +62,7 @@ class AlexNet(Network):
             prepare=standardize(mean, std),
             first=layers.pop("conv1"),
             body=nn.Sequential(layers),
-            head=nn.Linear(_UNITS, n_classes, bias=False),
+            head=nn.Linear(units, n_classes, bias=False),
             first_layer=first_layer or self.default_first_layer,
             multi_head=multi_head,
         )

@@ -23,3 +23,5 @@ options:
 per_method:
   trgp: {options: {gpm: {exclude: ["*norm*"]}}}
   sgp: {lr: 0.05}
+  # BatchNorm sees each task's part of a batch alone, which needs more than six samples.
+  joint: {batch_size: 320, lr: 0.05}
