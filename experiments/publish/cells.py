@@ -13,6 +13,7 @@ RESULTS = ROOT / "experiments" / "results"
 METHODS = {"agem": "A-GEM", "frozen": "`frozen`", "soft-dgp": "Soft DGP", "lwf": "LwF"}
 METHODS |= {"replay": "Replay", "separate": "A network per task", "joint": "Joint training"}
 METHODS |= {"router": "Router", "moment-replay": "Moment replay"}
+METHODS |= {"adam-nscl": "Adam-NSCL", "adns": "AdNS"}
 DEFENSES = {"igr": "IGR", "adversarial": "Adversarial training", "none": "None"}
 BENCHMARKS = {"permuted-mnist": "Permuted MNIST", "split-cifar100": "Split CIFAR-100"}
 EVALUATIONS = {

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable
 
-from . import lora, robust, tables
+from . import decoupling, lora, robust, tables
 from .cells import ROOT, groups_in
 
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md")
+_BUILDERS = vars(tables) | vars(robust) | vars(lora) | vars(decoupling)
 _SLOT = re.compile(r"<!-- results: ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
@@ -15,7 +16,7 @@ def with_current_tables(page: str) -> str:
 
     def filled(slot: re.Match[str]) -> str:
         kind, *folders = slot[1].split()
-        build: Callable[..., str] = (vars(tables) | vars(robust) | vars(lora))[kind]
+        build: Callable[..., str] = _BUILDERS[kind]
         return f"<!-- results: {slot[1]} -->\n{build(*map(groups_in, folders))}\n<!-- end -->"
 
     return _SLOT.sub(filled, page)

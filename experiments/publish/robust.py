@@ -85,17 +85,20 @@ def leads(groups: Sequence[Group]) -> str:
 
 
 def search(groups: Sequence[Group]) -> str:
-    """Each method's trials, which differ in one setting. The best under PGD is bold."""
+    """Each method's trials, which differ in one setting. The best by the last figure is bold."""
     by_method = defaultdict(list)
     for group in groups:
         by_method[group.method].append(group)
-    rows, clean, robust = [], score("clean", "acc"), score("pgd", "acc")
+    rows, names = [], [name for name in ("clean", "pgd") if name in groups[0].evaluations]
     for method, trials in by_method.items():
-        keys = ["lr", *(f"options.{method}.{k}" for k in trials[0].config.options.get(method, {}))]
-        key = next((k for k in keys if len({trial.setting(k) for trial in trials}) > 1), "lr")
+        options = (f"options.{method}.{key}" for key in trials[0].config.options.get(method, {}))
+        key = next(
+            k for k in ("lr", "later_lr", *options) if len({t.setting(k) for t in trials}) > 1
+        )
+        best = max(trials, key=lambda trial: trial.score(names[-1], "acc").mean)
         cells = [
-            ("**{}**" if trial is ranked(trials)[0] else "{}").format(
-                f"{trial.setting(key):g}: {clean(trial)} / {robust(trial)}"
+            ("**{}**" if trial is best else "{}").format(
+                f"{trial.setting(key):g}: {' / '.join(score(n, 'acc')(trial) for n in names)}"
             )
             for trial in sorted(trials, key=lambda trial: trial.setting(key))
         ]
