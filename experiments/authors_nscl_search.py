@@ -6,6 +6,7 @@ BUDGET = {"image_size": 16, "model_options.width": 16, "augment": [], "epochs": 
 BUDGET |= {"lr": 0.001, "later_lr": 0.001, "lr_schedule": "linear", "layer_lr.*head": 0.01}
 GRIDS = {
     "adam-nscl+ewc": ("later_lr", [0.001, 0.005, 0.025]),
+    "adns+ewc": ("later_lr", [0.001, 0.005, 0.025]),
     "owm": ("options.owm.alpha", [1, 100, 10000]),
     "gpm": ("later_lr", [0.0003, 0.001]),
     "ewc": ("options.ewc.ewc_lambda", [100, 1000, 10000]),
