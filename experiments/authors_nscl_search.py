@@ -4,9 +4,10 @@ from common import experiment
 
 BUDGET = {"image_size": 16, "model_options.width": 16, "augment": [], "epochs": 2, "batch_size": 64}
 BUDGET |= {"lr": 0.001, "later_lr": 0.001, "lr_schedule": "linear", "layer_lr.*head": 0.01}
+_RATES = [0.001, 0.005, 0.025]  # high, since these two divide their projector by its norm
 GRIDS = {
-    "adam-nscl+ewc": ("later_lr", [0.001, 0.005, 0.025]),
-    "adns+ewc": ("later_lr", [0.001, 0.005, 0.025]),
+    "adam-nscl+ewc": ("later_lr", _RATES),
+    "adns+ewc": ("later_lr", _RATES),
     "owm": ("options.owm.alpha", [1, 100, 10000]),
     "gpm": ("later_lr", [0.0003, 0.001]),
     "ewc": ("options.ewc.ewc_lambda", [100, 1000, 10000]),

@@ -6,6 +6,7 @@ from avalanche_dgp.harness.report import draw_figures
 from avalanche_dgp.runtime.storage import read_text, write_text
 
 from .cells import ROOT, groups_in
+from .decoupling import is_whole
 from .gain import draw_gain
 from .pages import PAGES, with_current_tables
 
@@ -13,6 +14,7 @@ FIGURES = {
     "mnist": ("accuracy", "similarity"),
     "distillation": ("accuracy",),
     "cifar100": ("accuracy",),
+    "decoupling-ablation": ("influence",),
 }
 
 
@@ -26,7 +28,7 @@ def main() -> None:
         return
     draw_gain().savefig(ROOT / "docs" / "figures" / "gain.png", dpi=110)
     for folder, kinds in FIGURES.items():
-        for drawing in draw_figures(groups_in(folder)):
+        for drawing in draw_figures([*filter(is_whole, groups_in(folder))]):
             if drawing.kind in kinds:
                 name = f"{drawing.benchmark}-{drawing.defense}-{drawing.kind}.png"
                 drawing.figure.savefig(ROOT / "docs" / "figures" / name, dpi=100)

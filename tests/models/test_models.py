@@ -123,3 +123,14 @@ def test_the_authors_networks():
         assert (relative(model(x, 0)[:2], model(x[:2], 0)) > 1e-3) == depends
     # ResNet-18 for CIFAR-10 has 11,173,962, less 1,792 for the BatchNorms of three skips.
     assert sum(p.numel() for p in PreActResNet18().parameters()) == 11_172_170
+
+
+def test_width_scales_every_layer_of_an_alexnet():
+    def outputs(model):
+        return [shape[0] for shape in shapes(model, nn.Conv2d | nn.Linear)]
+
+    assert outputs(AuthorsAlexNet()) == [64, 128, 256, 2048, 2048, 10]
+    assert outputs(AuthorsAlexNet(width=32)) == [32, 64, 128, 1024, 1024, 10]
+    assert outputs(AlexNet(width=1)) == [1, 2, 4, 64, 64, 10]
+    with pytest.raises(OptionError, match="width"):
+        AlexNet(width=0)
