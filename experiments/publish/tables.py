@@ -39,9 +39,8 @@ def comparison(groups: Sequence[Group]) -> str:
     columns |= {f"BWT, {EVALUATIONS[name]}": score(name, "bwt") for name in with_bwt[-1:]}
     if any(group.runs[0].gradient_similarity for group in groups):
         columns["Similarity"] = _similarity
-    for name in dict.fromkeys([names[0], names[-1]]):
-        if any(published(group.config, name) for group in groups):
-            columns[f"Paper, {EVALUATIONS[name]}"] = _papers_acc(name)
+    printed = [name for name in names if any(published(group.config, name) for group in groups)]
+    columns |= {f"Paper, {EVALUATIONS[n]}": _papers_acc(n) for n in printed[:1] + printed[-1:]}
     note = f"\n\n**Reduced**, by `{describe(common)}`." if common else ""
     return markdown(groups, columns) + note
 
