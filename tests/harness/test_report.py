@@ -115,6 +115,13 @@ def test_the_influence_figure_leaves_empty_spaces_out():
     assert points == [[[2, 2]], [[1, 1], [2, 1.5]]]
 
 
+@pytest.mark.parametrize(("scores", "style"), [([0, 2, 3], "-"), ([1, 0, 3], "None")])
+def test_a_curve_may_start_late_but_never_bridges_a_gap(scores, style):
+    run = result().model_copy(update={"decoupling": {"Stability_Influence/a": scores}})
+    (drawn,) = [each for each in draw_figures(group_results([run])) if each.kind == "influence"]
+    assert drawn.figure.axes[0].lines[0].get_linestyle() == style
+
+
 def test_a_users_text_stays_text_in_every_format(cli, tmp_path):
     name = "=1+1 <b>|x_y & $\\frac{ 100%\x1b[2J/../.."
     result(benchmark=name).save(tmp_path / "runs" / "result.json")

@@ -5,6 +5,7 @@ import textwrap
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -272,7 +273,8 @@ def _plot(
         xs = places(line.group.runs[0]) if places else range(1, len(estimates) + 1)
         points = [(x, e.mean, e.deviation or 0) for x, e in zip(xs, estimates, strict=True) if e]
         # A line across unmeasured tasks would claim values for them.
-        style = line.style | ({"linestyle": "none"} if len(points) < len(estimates) else {})
+        has_gap = not all(dropwhile(lambda estimate: estimate is None, estimates))
+        style = line.style | ({"linestyle": "none"} if has_gap else {})
         if points:
             panel.errorbar(*zip(*points, strict=True), label=line.label, markersize=4.5, **style)
     panel.set_xlabel("tasks learnt")
