@@ -2,7 +2,7 @@
 
 import argparse
 
-from avalanche_dgp.harness.report import draw_figures
+from avalanche_dgp.harness.report import Group, draw_figures
 from avalanche_dgp.runtime.storage import read_text, write_text
 
 from .cells import ROOT, groups_in
@@ -10,12 +10,15 @@ from .decoupling import is_whole
 from .gain import draw_gain
 from .pages import PAGES, with_current_tables
 
-FIGURES = {
-    "mnist": ("accuracy", "similarity"),
-    "distillation": ("accuracy",),
-    "cifar100": ("accuracy",),
-    "decoupling-ablation": ("influence",),
-}
+
+def figures() -> list[tuple[list[Group], tuple[str, ...]]]:
+    """The runs of each figure, and the kinds of drawing that the manual shows of them."""
+    return [
+        (groups_in("mnist"), ("accuracy", "similarity")),
+        (groups_in("distillation"), ("accuracy",)),
+        (groups_in("cifar100"), ("accuracy",)),
+        ([*filter(is_whole, groups_in("decoupling-ablation"))], ("influence",)),
+    ]
 
 
 def main() -> None:
@@ -27,8 +30,8 @@ def main() -> None:
     if tables_only:
         return
     draw_gain().savefig(ROOT / "docs" / "figures" / "gain.png", dpi=110)
-    for folder, kinds in FIGURES.items():
-        for drawing in draw_figures([*filter(is_whole, groups_in(folder))]):
+    for groups, kinds in figures():
+        for drawing in draw_figures(groups):
             if drawing.kind in kinds:
                 name = f"{drawing.benchmark}-{drawing.defense}-{drawing.kind}.png"
                 drawing.figure.savefig(ROOT / "docs" / "figures" / name, dpi=100)

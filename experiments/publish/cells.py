@@ -51,6 +51,10 @@ def method_name(group: Group) -> str:
     return ("+" if all(name.isupper() and "-" not in name for name in names) else " + ").join(names)
 
 
+def name_of(group: Group) -> str:
+    return "Fine-tuning" if group.method == "sgd" else method_name(group)
+
+
 def mark(group: Group, stated_elsewhere: Container[str]) -> str:
     own = group.changes_beyond(stated_elsewhere)
     return f" (`{describe(own, short=True)}`)" if own else ""

@@ -7,7 +7,6 @@ from avalanche_dgp.harness.report import Group
 
 from .cells import Column, markdown, score
 
-_HALVES = ("truncation", "projection")
 # As printed on the slides, by base, separate projection and separate truncation.
 _SLIDES = {
     ("gpm", False, False): 77.53,
@@ -34,8 +33,7 @@ def halves(groups: Sequence[Group]) -> str:
 
 
 def is_whole(group: Group) -> bool:
-    """False for a run that has a half of Space Decoupling switched off."""
-    return all(group.setting(f"options.sd.separate_{half}") is not False for half in _HALVES)
+    return all(_variant(group)[1:])
 
 
 def _variant(group: Group) -> tuple[str, bool, bool]:

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from .cells import groups_in
-from .robust import name_of, ranked
+from .cells import groups_in, name_of
+from .robust import ranked
 
 _COLOURS = {"soft-dgp": "black", "dgp": "tab:orange", "gpm": "tab:blue", "sgp": "tab:cyan"}
 _COLOURS |= {"frozen": "tab:gray", "ewc": "tab:brown", "lwf": "tab:pink", "sgd": "tab:green"}

@@ -7,6 +7,7 @@ from avalanche_dgp.harness.report import Group
 from avalanche_dgp.harness.results import run_directory
 
 from .cells import RESULTS, grid, method_name, score
+from .searches import trials_in_rows
 
 _NAMES = {"sgd": "Sequential LoRA", "gpm": "GPM (InfLoRA)", "separate": "An adapter per task"}
 _NAMES["frozen"] = "LoRA on the first task only"
@@ -32,20 +33,11 @@ def adapters(groups: Sequence[Group]) -> str:
 
 
 def adapter_trials(groups: Sequence[Group]) -> str:
-    """One row for each rate that was varied."""
-    trials: dict[tuple[str, str], list[tuple[float, str]]] = {}
-    for group in _in_order(groups):
-        key = "later_lr" if group.config.n_tasks > 1 else "lr"
-        key = "layer_lr.*head" if _is_frozen(group) else key
-        clean, robust = (score(name, "acc")(group) for name in ("clean", "pgd"))
-        trials.setdefault((_name(group), key), []).append(
-            (group.setting(key), f"{clean} / {robust}")
-        )
-    rows = [
-        [name, f"`{key}`", "; ".join(f"{value:g}: {cell}" for value, cell in sorted(cells))]
-        for (name, key), cells in trials.items()
-    ]
-    return grid([["Method", "Setting", "Trials"], *rows])
+    def row_of(group: Group) -> tuple[str, str]:
+        rate = "later_lr" if group.config.n_tasks > 1 else "lr"
+        return _name(group), "layer_lr.*head" if _is_frozen(group) else rate
+
+    return trials_in_rows(_in_order(groups), row_of)
 
 
 def longer_attack(groups: Sequence[Group]) -> str:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 
-from . import decoupling, lora, robust, tables
+from . import decoupling, lora, robust, searches, tables
 from .cells import ROOT, groups_in
 
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md")
-_BUILDERS = vars(tables) | vars(robust) | vars(lora) | vars(decoupling)
+_BUILDERS = vars(tables) | vars(robust) | vars(lora) | vars(decoupling) | vars(searches)
 _SLOT = re.compile(r"<!-- results: ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 

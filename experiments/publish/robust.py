@@ -1,7 +1,6 @@
 """The tables of our own comparisons under adversarial training."""
 
 import json
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -17,7 +16,7 @@ from .cells import (
     grid,
     groups_in,
     markdown,
-    method_name,
+    name_of,
     score,
     seed_count,
 )
@@ -84,30 +83,6 @@ def leads(groups: Sequence[Group]) -> str:
     return grid([["Soft DGP less", *map(_TITLES.get, names)], *rows])
 
 
-def search(groups: Sequence[Group]) -> str:
-    """Each method's trials, which differ in one setting. The best by the last figure is bold."""
-    by_method = defaultdict(list)
-    for group in groups:
-        by_method[group.method].append(group)
-    rows, names = [], [name for name in ("clean", "pgd") if name in groups[0].evaluations]
-    for method, trials in by_method.items():
-        options = (f"options.{method}.{key}" for key in trials[0].config.options.get(method, {}))
-        key = next(
-            k for k in ("lr", "later_lr", *options) if len({t.setting(k) for t in trials}) > 1
-        )
-        best = max(trials, key=lambda trial: trial.score(names[-1], "acc").mean)
-        cells = [
-            ("**{}**" if trial is best else "{}").format(
-                f"{trial.setting(key):g}: {' / '.join(score(n, 'acc')(trial) for n in names)}"
-            )
-            for trial in sorted(trials, key=lambda trial: trial.setting(key))
-        ]
-        rows.append([name_of(trials[0]), f"`{key.rpartition('.')[2]}`", *cells])
-    width = max(map(len, rows))
-    header = ["Method", "Setting", *(f"Trial {number}" for number in range(1, width - 1))]
-    return grid([header, *(row + ["–"] * (width - len(row)) for row in rows)])
-
-
 def ablation(groups: Sequence[Group]) -> str:
     (whole,) = [group for group in groups if group.method == "soft-dgp"]
     columns: dict[str, Column] = {
@@ -133,10 +108,6 @@ def audits() -> str:
         row.append(f"{sum(passed)} of {len(passed)}")
         rows.append(row + [f"{100 * value:.1f}" for value in audit["accuracies"].values()])
     return grid(rows)
-
-
-def name_of(group: Group) -> str:
-    return "Fine-tuning" if group.method == "sgd" else method_name(group)
 
 
 def _lead(group: Group, other: Group, name: str) -> str:

@@ -10,7 +10,6 @@ from avalanche_dgp.harness.report.tables import spell_budget
 
 from .cells import (
     BENCHMARKS,
-    DEFENSES,
     EVALUATIONS,
     RESULTS,
     Column,
@@ -59,36 +58,6 @@ def attacks(groups: Sequence[Group]) -> str:
             ]
         )
     return grid(rows)
-
-
-def trials(groups: Sequence[Group]) -> str:
-    """A search on validation data. Each task's figure is from when it was learnt."""
-    common, (attack,) = shared_changes(groups), groups[0].config.attacks
-
-    def settings(group: Group) -> str:
-        own = {k: v for k, v in group.changes_beyond(common).items() if k != "n_tasks"}
-        return f"`{describe(own, short=True)}`" if own else "The preset's"
-
-    def when_learnt(name: str, task: int) -> Column:
-        def cell(group: Group) -> str:
-            matrix = group.runs[0].matrices[name]
-            return f"{matrix[task][task]:.1f}" if task < len(matrix) else "–"
-
-        return cell
-
-    columns: dict[str, Column] = {
-        "Method": method_name,
-        "Defence": lambda group: DEFENSES[group.defense],
-        "Settings": settings,
-    }
-    last = max(group.config.n_tasks for group in groups) - 1
-    for name, title in [("clean", "Clean"), (attack, "PGD")]:
-        if all(group.config.n_tasks == last + 1 for group in groups):
-            columns[title] = score(name, "acc")
-        else:
-            columns[f"{title}, task 1"] = when_learnt(name, 0)
-        columns[f"{title}, task {last + 1}"] = when_learnt(name, last)
-    return markdown(groups, columns) + f"\n\nAll have `{describe(common)}`."
 
 
 def methods(groups: Sequence[Group]) -> str:
