@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from avalanche_dgp.harness.report import Group, group_results, load_results
-from avalanche_dgp.harness.report.groups import describe
+from avalanche_dgp.harness.report.groups import Estimate, describe
 from avalanche_dgp.harness.report.tables import spell
 
 ROOT = Path(__file__).parents[2]
@@ -66,3 +66,11 @@ def seed_count(group: Group) -> str:
 
 def score(evaluation: str, kind: str) -> Column:
     return lambda group: spell(group.score(evaluation, kind)).replace("-", "−")
+
+
+def when_learnt(evaluation: str, task: int) -> Column:
+    def cell(group: Group) -> str:
+        matrices = [run.matrices[evaluation] for run in group.runs]
+        return spell(Estimate.of([m[task][task] if task < len(m) else None for m in matrices]))
+
+    return cell

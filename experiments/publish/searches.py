@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from avalanche_dgp.harness.report import Group
 from avalanche_dgp.harness.report.groups import describe, shared_changes
 
-from .cells import DEFENSES, Column, grid, markdown, method_name, name_of, score
+from .cells import DEFENSES, Column, grid, markdown, method_name, name_of, score, when_learnt
 
 
 def search(groups: Sequence[Group]) -> str:
@@ -50,13 +50,6 @@ def trials(groups: Sequence[Group]) -> str:
     def settings(group: Group) -> str:
         own = {k: v for k, v in group.changes_beyond(common).items() if k != "n_tasks"}
         return f"`{describe(own, short=True)}`" if own else "The preset's"
-
-    def when_learnt(name: str, task: int) -> Column:
-        def cell(group: Group) -> str:
-            matrix = group.runs[0].matrices[name]
-            return f"{matrix[task][task]:.1f}" if task < len(matrix) else "–"
-
-        return cell
 
     columns: dict[str, Column] = {
         "Method": method_name,

@@ -20,6 +20,7 @@ from .cells import (
     score,
     seed_count,
     stream_name,
+    when_learnt,
 )
 
 
@@ -58,6 +59,21 @@ def attacks(groups: Sequence[Group]) -> str:
             ]
         )
     return grid(rows)
+
+
+def lengths(short: Sequence[Group], long: Sequence[Group]) -> str:
+    """Longer runs, after the short one that has their options."""
+    groups = [*(g for g in short if g.config.options == long[0].config.options), *long]
+
+    def of_all_tasks(column: Column) -> Column:
+        return lambda group: column(group) if group.config.n_tasks > 1 else "–"
+
+    columns: dict[str, Column] = {"Epochs": lambda group: str(group.config.epochs)}
+    columns |= {f"{EVALUATIONS[n]}, task 1": when_learnt(n, 0) for n in ("clean", "pgd")}
+    for name in ("clean", "pgd", "autoattack"):
+        columns[EVALUATIONS[name]] = of_all_tasks(score(name, "acc"))
+    columns |= {f"BWT, {EVALUATIONS[n]}": score(n, "bwt") for n in ("clean", "pgd")}
+    return markdown(sorted(groups, key=lambda group: group.config.epochs), columns)
 
 
 def methods(groups: Sequence[Group]) -> str:
