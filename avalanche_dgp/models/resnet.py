@@ -110,12 +110,13 @@ class _PreActivationBlock(nn.Module):
         stride = outputs // inputs
         self.norm1, self.conv1 = nn.BatchNorm2d(inputs), _convolution(inputs, outputs, stride)
         self.norm2, self.conv2 = nn.BatchNorm2d(outputs), _convolution(outputs, outputs, 1)
-        self.skip = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if stride > 1 else None
+        self.skip = nn.Conv2d(inputs, outputs, 1, bias=False) if stride > 1 else None
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm1(x)  # Adam-NSCL's skip starts after the normalisation, unlike He et al.'s
         active = F.relu(x)
-        skip = x if self.skip is None else self.skip(active)
+        # Sliced, since PyTorch's AVX2 kernel for a strided 1 × 1 crashes on under eight channels.
+        skip = x if self.skip is None else self.skip(active[..., ::2, ::2])
         return self.conv2(F.relu(self.norm2(self.conv1(active)))) + skip
 
 

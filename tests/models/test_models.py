@@ -134,3 +134,17 @@ def test_width_scales_every_layer_of_an_alexnet():
     assert outputs(AlexNet(width=1)) == [1, 2, 4, 64, 64, 10]
     with pytest.raises(OptionError, match="width"):
         AlexNet(width=0)
+
+
+@pytest.mark.parametrize(("width", "size"), [(1, 32), (3, 32), (4, 15), (7, 32)])
+def test_a_narrow_preactivation_resnet_trains_with_skips_of_stride_two(width, size):
+    torch.manual_seed(0)
+    model, seen = PreActResNet18(width=width, multi_head=False), {}
+    block = model.body.block3
+    block.conv1.register_forward_pre_hook(lambda _, args: seen.update(x=args[0].detach()))
+    block.skip.register_forward_hook(lambda _, args, output: seen.update(y=output))
+    model.forward_single_task(torch.rand(7, 3, size, size), 0).square().sum().backward()
+    x, weight = seen["x"].double(), block.skip.weight.double()
+    assert relative(seen["y"].double(), torch.conv2d(x, weight, stride=2)) < 1e-5
+    assert relative(seen["y"].double(), torch.conv2d(x.flip(3), weight, stride=2)) > 0.1
+    assert block.skip.weight.grad.norm() > 0
