@@ -2,10 +2,7 @@
 
 import lazy_loader
 
-from avalanche_dgp import _aliases
-
 __version__ = "0.1.0"
 
 # Importing Avalanche takes seconds, so each name in __init__.pyi is loaded when it is first used.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-_aliases.install()

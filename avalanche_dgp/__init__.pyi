@@ -12,6 +12,7 @@ from .harness.tracking.wandb_logger import WandBLogger as WandBLogger
 from .integration.checkpoint import load_checkpoint as load_checkpoint
 from .integration.checkpoint import save_checkpoint as save_checkpoint
 from .integration.model_file import load_model as load_model
+from .integration.model_file import load_tasks as load_tasks
 from .integration.model_file import save_model as save_model
 from .integration.repairs.dense_gradients import DenseGradientsPlugin as DenseGradientsPlugin
 from .integration.repairs.synaptic_intelligence import RepairedSIPlugin as RepairedSIPlugin
@@ -35,5 +36,6 @@ from .models.per_task import PerTask as PerTask
 from .models.per_task import per_task_first_layer as per_task_first_layer
 from .models.router import TaskRouter as TaskRouter
 from .projection.plugin import ProjectionPlugin as ProjectionPlugin
+from .runtime.shortcuts import without_shortcuts as without_shortcuts
 
 __version__: str

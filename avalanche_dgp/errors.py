@@ -38,4 +38,4 @@ class ProjectionWarning(UserWarning):
 
 
 class RobustnessWarning(UserWarning):
-    """An accuracy under attack is given, but is probably too high."""
+    """A model's gradient misled an attack, so further attacks were run."""

@@ -1,11 +1,10 @@
 """The names of methods, defences, attacks, models and data sets: ours, and the user's."""
 
-import re
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib import import_module, metadata
-from pathlib import Path
 from typing import Any, TypeVar
 
 from avalanche_dgp.errors import OptionError
@@ -23,29 +22,30 @@ class Registry:
     """
 
     def __init__(self, kind: str, package: str) -> None:
-        self.kind, self._package = kind, package
-        self._factories: dict[str, Callable[..., Any]] = {}
+        self.kind, self._package = kind, f"{__package__}.{package}"
+        self._own: dict[str, Callable[..., Any]] = {}
+        self._added: dict[str, Callable[..., Any]] = {}
 
     def register(self, *names: str) -> Callable[[Factory], Factory]:
         """Decorate a class or a function. One of this package's own names cannot be taken."""
 
         def register(factory: Factory) -> Factory:
-            for name in names:
-                if self._homes.get(name, factory.__module__) != factory.__module__:
-                    raise OptionError(f"The {self.kind} {name!r} exists. Choose another name.")
-                self._factories[name] = factory
+            is_ours = f"{factory.__module__}.".startswith(f"{self._package}.")
+            if not is_ours and (taken := self.built_in().keys() & {*names}):
+                raise OptionError(f"The {self.kind} {min(taken)!r} exists. Choose another name.")
+            (self._own if is_ours else self._added).update(dict.fromkeys(names, factory))
             return factory
 
         return register
 
     def __iter__(self) -> Iterator[str]:
-        return iter({**self._homes, **self._entry_points(), **self._factories})
+        return iter({**self.built_in(), **self._entry_points(), **self._added})
 
     def __contains__(self, name: object) -> bool:
         return name in {*self} or self._family(str(name)) is not None
 
     def check(self, name: str, setting: str | None = None) -> None:
-        """Refuse an unknown name, without importing anything."""
+        """Refuse an unknown name, without running any of the user's code."""
         if not (user_code.is_reference(name) or name in self):
             raise OptionError(
                 f"{setting or self.kind} must be one of {', '.join(self)}, or FILE.py:NAME, "
@@ -58,20 +58,13 @@ class Registry:
             return user_code.load(name, self.kind)
         if family := self._family(name):
             return partial(self[family], name.partition("/")[2])
-        if name in self._homes:
-            import_module(self._homes[name])
-        return self._factories.get(name) or user_code.load(self._entry_points()[name], self.kind)
+        found = self.built_in().get(name) or self._added.get(name)
+        return found or user_code.load(self._entry_points()[name], self.kind)
 
-    @cached_property
-    def _homes(self) -> dict[str, str]:
-        """Our own names are read from the source, as importing Avalanche takes seconds."""
-        decorator = re.compile(rf"^@{self.kind.upper()}S\.register\(([^)]*)\)", re.MULTILINE)
-        return {
-            name: f"{__package__}.{self._package}.{file.stem}".removesuffix(".__init__")
-            for file in sorted(Path(__file__).with_name(self._package).glob("*.py"))
-            for arguments in decorator.findall(file.read_text("utf-8"))
-            for name in re.findall(r'"([^"]+)"', arguments)
-        }
+    def built_in(self) -> dict[str, Callable[..., Any]]:
+        """Each module of the package registers its names as it is imported."""
+        _import_all(self._package)
+        return dict(sorted(self._own.items()))
 
     def _family(self, name: str) -> str | None:
         """The factory that is registered as "timm/NAME" gets the NAME as its first argument."""
@@ -80,6 +73,12 @@ class Registry:
 
     def _entry_points(self) -> dict[str, str]:
         return _installed(f"{__package__}.{self.kind}s", *sys.path)
+
+
+@cache
+def _import_all(package: str) -> None:
+    for module in pkgutil.iter_modules(import_module(package).__path__):
+        import_module(f"{package}.{module.name}")
 
 
 @cache

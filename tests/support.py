@@ -1,6 +1,7 @@
 """Tiny streams and strategies, and the measurement of forgetting that most tests share."""
 
 import copy
+import struct
 import subprocess
 import sys
 import warnings
@@ -21,6 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from avalanche_dgp import DGPPlugin
+from avalanche_dgp.benchmarks import load_digits
 from avalanche_dgp.integration.adapter import ActiveLogits
 from avalanche_dgp.integration.structure import base_model
 
@@ -179,3 +181,14 @@ def python(*arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, **options})
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def write_digits_as_mnist(root):
+    (folder := root / "MNIST" / "raw").mkdir(parents=True)
+    digits = load_digits()
+    for prefix, part, repeats in [("train", digits.train, 8), ("t10k", digits.test, 1)]:
+        x = torch.nn.functional.interpolate(part.x.float() / part.x.max(), size=28, mode="bilinear")
+        for name, values in [("images-idx3", 255 * x[:, 0]), ("labels-idx1", part.y)]:
+            values = values.repeat_interleave(repeats, 0).byte()
+            header = struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
+            (folder / f"{prefix}-{name}-ubyte").write_bytes(header + values.numpy().tobytes())

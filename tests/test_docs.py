@@ -4,15 +4,12 @@ import inspect
 import re
 import runpy
 import shlex
-import struct
 import sys
 from string import Template
 
 import pytest
-import torch
 
 import avalanche_dgp
-from avalanche_dgp.benchmarks import load_digits
 from avalanche_dgp.cli import main
 from avalanche_dgp.cli.arguments import build_parser
 from avalanche_dgp.harness.config import load_config
@@ -23,7 +20,7 @@ from avalanche_dgp.harness.report.flags import flags
 from avalanche_dgp.harness.results import run_directory
 from avalanche_dgp.harness.run.catalog import build_plugins, check_options
 from avalanche_dgp.registry import DEFENSES, METHODS
-from tests.support import ROOT
+from tests.support import ROOT, write_digits_as_mnist
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = sorted(path for path in ROOT.glob("experiments/*.py") if path.stem != "common")
@@ -33,20 +30,9 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def write_digits_as_mnist(root):
-    (folder := root / "MNIST" / "raw").mkdir(parents=True)
-    digits = load_digits()
-    for prefix, part, repeats in [("train", digits.train, 8), ("t10k", digits.test, 1)]:
-        x = torch.nn.functional.interpolate(part.x.float() / part.x.max(), size=28, mode="bilinear")
-        for name, values in [("images-idx3", 255 * x[:, 0]), ("labels-idx1", part.y)]:
-            values = values.repeat_interleave(repeats, 0).byte()
-            header = struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
-            (folder / f"{prefix}-{name}-ubyte").write_bytes(header + values.numpy().tobytes())
-
-
 def test_the_readme_example_and_the_guide_that_continues_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(METHODS._factories, "top-ten", None)  # so that it is removed again
+    monkeypatch.setitem(METHODS._added, "top-ten", None)  # so that it is removed again
     write_digits_as_mnist(tmp_path / "data")
     names = {}
     exec(examples(ROOT / "README.md")[0], names)
@@ -60,11 +46,11 @@ def test_the_readme_example_and_the_guide_that_continues_it(tmp_path, monkeypatc
 
 
 def test_the_added_method_is_known_to_the_bench(monkeypatch):
-    monkeypatch.setitem(METHODS._factories, "top-ten", None)  # so that it is removed again
+    monkeypatch.setitem(METHODS._added, "top-ten", None)  # so that it is removed again
     names = {}
     exec(examples(ROOT / "docs" / "architecture.md")[0].partition("\ntop_ten")[0], names)
     config = load_config("permuted-digits", {"method": "top-ten", "options.top-ten.n_samples": 7})
-    assert build_plugins(config)[-1].n_samples == 7
+    assert build_plugins(config)[-1].setup.n_samples == 7
 
 
 def commands(page):

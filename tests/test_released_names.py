@@ -1,6 +1,5 @@
 """A program that was written against a release keeps working. The sample was taken from one."""
 
-import importlib
 import inspect
 import json
 import pkgutil
@@ -43,13 +42,6 @@ def test_the_comparison_notices_a_break(changed):
     released = [["a", "POSITIONAL_OR_KEYWORD", None], ["b", "POSITIONAL_OR_KEYWORD", "1"]]
     assert breaks(lambda a, b=1, c=2: 0, released) == []
     assert breaks(changed, released)
-
-
-def test_every_module_imports_and_is_the_one_that_the_package_uses():
-    modules = {name: importlib.import_module(name) for name in RELEASED["modules"]}
-    assert modules["avalanche_dgp.plugins.dgp"] is importlib.import_module(
-        "avalanche_dgp.methods.dgp"
-    )
 
 
 def test_every_flag_is_still_taken():

@@ -80,14 +80,6 @@ def test_a_memory_that_all_groups_shared_and_a_layer_that_was_frozen_go_on_prote
     assert list(plugin.subspaces()) == ["3", "0[0]", "0[1]"]
 
 
-def test_whole_objects_that_a_user_pickled():
-    stored = torch.load(SAMPLES / "pickled-objects.pt", weights_only=False)
-    model, plugin, tasks = stored["model"], stored["plugin"], random_tasks(sizes=(6, 12, 6))
-    torch.testing.assert_close(model(tasks[1][0], 1), stored["output"])
-    strategy_of(model, [plugin]).train(benchmark_of(tasks).train_stream[2])
-    assert plugin.state_dict()["tasks_seen"] == 3
-
-
 @pytest.mark.parametrize("kind", [Replay, DER])
 def test_checkpoints_of_version_1_with_a_replay_buffer(kind, tmp_path):
     path, strategy = SAMPLES / "checkpoints-v1" / f"{kind.__name__.lower()}.pt", with_buffer(kind)

@@ -47,7 +47,12 @@ class BoundedAttack:
         with differentiable(forward):
             # Copies, since autograd refuses tensors that were made under inference_mode.
             x, y = x.detach().clamp(*self.bounds), y.clone()
-            return x if self.eps == 0 else self.perturb(forward, x, y)
+            if self.eps == 0:
+                return x
+            if x.element_size() >= 4:
+                return self.perturb(forward, x, y)
+            # Half precision would round small steps away, and the model would look robust.
+            return self.perturb(_After(lambda z: z.to(x.dtype), forward), x.float(), y).to(x.dtype)
 
     def perturb(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError
@@ -82,9 +87,12 @@ class Normalized:
 
     def __call__(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
         with differentiable(forward):
-            mean, std = self._shaped(self.mean, x), self._shaped(self.std, x)
-            pixels = self.attack(_FromPixels(forward, mean, std), x * std + mean, y)
-            return (pixels - mean) / std
+            return self.from_pixels(
+                self.attack(_After(self.from_pixels, forward), self.to_pixels(x), y)
+            )
+
+    def from_pixels(self, pixels: Tensor) -> Tensor:
+        return (pixels - self._shaped(self.mean, pixels)) / self._shaped(self.std, pixels)
 
     def to_pixels(self, x: Tensor) -> Tensor:
         return x * self._shaped(self.std, x) + self._shaped(self.mean, x)
@@ -100,13 +108,12 @@ class Normalized:
 
 
 @dataclass(frozen=True)
-class _FromPixels:
+class _After:
+    prepare: Forward
     forward: Forward
-    mean: Tensor
-    std: Tensor
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return self.forward((pixels - self.mean) / self.std)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.forward(self.prepare(x))
 
     @contextmanager
     def on(self, model: Forward) -> Iterator[Forward]:
@@ -145,13 +152,17 @@ def budget_of(attack: Attack) -> BoundedAttack | None:
 
 
 def ball(attack: Attack, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The centre of all that an attack with a budget can reach, and the radius for each value."""
-    if isinstance(attack, Normalized):
-        centre, radius = ball(attack.attack, attack.to_pixels(x))
-        mean, std = attack._shaped(attack.mean, x), attack._shaped(attack.std, x)
-        return (centre - mean) / std, radius / std
-    assert isinstance(attack, BoundedAttack)
-    if attack.norm == "l2":
-        return x, torch.full_like(x, attack.eps)
-    low, high = ((x + step).clamp(*attack.bounds) for step in (-attack.eps, attack.eps))
+    """In float64: the centre of all that an attack can reach, and the radius for each value."""
+    low, high = (end.double() for end in _extremes(attack, x))
     return (low + high) / 2, (high - low) / 2
+
+
+def _extremes(attack: Attack, x: Tensor) -> list[Tensor]:
+    """In the precision of `x`, since rounding carries an attack a little beyond its budget."""
+    if isinstance(attack, Normalized):
+        return [attack.from_pixels(end) for end in _extremes(attack.attack, attack.to_pixels(x))]
+    assert isinstance(attack, BoundedAttack)
+    if attack.norm == "linf":
+        return [(x + step).clamp(*attack.bounds) for step in (-attack.eps, attack.eps)]
+    rounding = torch.finfo(x.dtype).eps * max(map(abs, attack.bounds)) * x[0].numel() ** 0.5
+    return [x - (attack.eps + rounding), x + (attack.eps + rounding)]

@@ -32,28 +32,29 @@ class AsModule(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class LibraryAttack(BoundedAttack):
-    """Runs `attack`, an object of torchattacks or Foolbox, within our budget."""
+    """States the budget of `attack`: an object of Foolbox or torchattacks, or your function."""
 
     attack: Any
 
     def __post_init__(self) -> None:
         super().__post_init__()
         name, library = type(self.attack).__name__, library_of(self.attack)
-        if library is None or isinstance(self.attack, type):
-            raise OptionError(f"Give an attack object of torchattacks or Foolbox, not {name}.")
-        if (norm := _norm_of(self.attack)) != self.norm:
+        if not callable(self.attack) or isinstance(self.attack, type):
+            raise OptionError(f"Give an attack's object or function, not {self.attack!r}.")
+        if library and (norm := _norm_of(self.attack)) != self.norm:
             raise OptionError(f"{name} works in {norm}, not {self.norm}. Set norm to linf or l2.")
         own = getattr(self.attack, "eps", None), tuple(self.bounds)
         if library == "torchattacks" and own != (self.eps, (0, 1)):
             raise OptionError(f"{name} must have eps={self.eps:g}, and pixels from 0 to 1.")
 
     def perturb(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
-        model = AsModule(forward, x.device)
-        if library_of(self.attack) == "torchattacks":
-            return _by_torchattacks(self.attack, model, x, y)
+        if library_of(self.attack) != "foolbox":
+            return _OwnAttack(self.attack)(forward, x, y)
         import foolbox
 
-        wrapped = foolbox.PyTorchModel(model, bounds=self.bounds, device=x.device)
+        wrapped = foolbox.PyTorchModel(
+            AsModule(forward, x.device), bounds=self.bounds, device=x.device
+        )
         return self.attack(wrapped, x, y, epsilons=self.eps)[1].detach()
 
 

@@ -149,8 +149,8 @@ def _benchmark(
             )
     benchmark = benchmark_from_datasets(**streams)
     for stream in benchmark.streams.values():
-        for task, (experience, (classes, _)) in enumerate(zip(stream, tasks, strict=True)):
+        for task, (experience, (classes, sources)) in enumerate(zip(stream, tasks, strict=True)):
             experience.task_label, experience.task_labels = task * has_labels, [task * has_labels]
             experience.classes_in_this_experience = labels[task].tolist()
-            experience.original_classes = list(classes)
+            experience.original_classes, experience.pixel_sources = list(classes), sources
     return benchmark

@@ -105,7 +105,8 @@ def _export(options: argparse.Namespace) -> int:
     from avalanche_dgp.harness.run.finished import load_run
     from avalanche_dgp.integration.model_file import save_model
 
-    save_model(load_run(options.run, data=options.data).model, options.file)
+    run = load_run(options.run, data=options.data)
+    save_model(run.model, options.file, run.stream)
     print(f"Model: {options.file}")
     return 0
 

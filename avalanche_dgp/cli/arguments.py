@@ -1,24 +1,23 @@
 """The flags of each command."""
 
 import argparse
+import textwrap
+from collections.abc import Iterable
 
 from avalanche_dgp import __version__
+from avalanche_dgp.registry import ATTACKS, DEFENSES, METHODS, MODELS
 
 _EXAMPLE = "n_tasks=2 attacks=[fgsm] options.dgp.jacobian=random"
 
 
 def build_parser() -> argparse.ArgumentParser:
-    from avalanche_dgp.harness.config.files import preset_names
-    from avalanche_dgp.registry import ATTACKS, DEFENSES, METHODS, MODELS
-
     parser = argparse.ArgumentParser(
         prog="avalanche-dgp", description="Continual learning that keeps adversarial robustness."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     names = (
-        f"presets: {', '.join(preset_names())}\n\nmethods: {', '.join(METHODS)}\n\n"
-        f"defences: {', '.join(DEFENSES)}\n\nmodels: {', '.join(MODELS)}\n\n"
+        "presets: {presets}\n\nmethods: {methods}\n\ndefences: {defenses}\n\nmodels: {models}\n\n"
         "Your own is FILE.py:NAME or MODULE:NAME."
     )
 
@@ -45,12 +44,12 @@ def build_parser() -> argparse.ArgumentParser:
     text = "Rank a grid on validation data, then run each method's winner on test data."
     tune = command("tune", text, names)
     tune.add_argument("config", metavar="PRESET_OR_YAML")
-    tune.add_argument("--by", help="rank by clean or an attack (worst: all attacks together)")
+    tune.add_argument("--by", help="rank by clean or an attack (union: all attacks together)")
     tune.add_argument("--validation", type=float, help="the share held out (0.1, or the config's)")
     _add_list(tune, "--trial-set", "KEY=VALUE", "settings for the trials alone, such as n_tasks=5")
     _add_grid(tune, "method", "seed")
 
-    kinds = f"An attack is one of the run's or its preset's, {', '.join(ATTACKS)} or FILE.py:NAME."
+    kinds = "An attack is one of the run's or its preset's, {attacks} or FILE.py:NAME."
     evaluate = command("eval", "Attack the final model of a finished run.", kinds)
     _add_list(evaluate, "--attack", "NAME", "the attacks to run")
     evaluate.add_argument("--audit", action="store_true", help="check for misleading gradients")
@@ -63,7 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "Write the final model of a finished run, for load_model.")
     for sub in (evaluate, export):
         sub.add_argument("run", metavar="RUN", help="the folder that holds its result.json")
-        sub.add_argument("--data", default="data", help="the folder of data sets (%(default)s)")
+        sub.add_argument("--data", help="the folder of data sets (where the run found them)")
     export.add_argument("file", metavar="FILE")
 
     report = command("report", "Make tables, figures and one HTML page from results.")
@@ -92,8 +91,16 @@ def _add_grid(parser: argparse.ArgumentParser, *axes: str) -> None:
 
 class _Paragraphs(argparse.HelpFormatter):
     def _fill_text(self, text: str, width: int, indent: str) -> str:
-        import textwrap
+        if "{" in text:  # the names take seconds to import, so only help asks for them
+            from avalanche_dgp.harness.config.files import preset_names
 
+            kinds: dict[str, Iterable[str]] = {
+                "presets": preset_names(),
+                "methods": METHODS,
+                "defenses": DEFENSES,
+            }
+            kinds |= {"models": MODELS, "attacks": ATTACKS}
+            text = text.format_map({kind: ", ".join(names) for kind, names in kinds.items()})
         parts = text.split("\n\n")
         return "\n".join(textwrap.fill(part, width, break_on_hyphens=False) for part in parts)
 

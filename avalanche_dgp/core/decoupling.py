@@ -1,4 +1,4 @@
-"""Splits a pool of directions into what tasks share (stability) and the rest (plasticity)."""
+"""Splits a subspace into what tasks share (stability) and the rest (plasticity)."""
 
 import torch
 from torch import Tensor
@@ -22,10 +22,10 @@ def subspace_sum(first: Tensor, second: Tensor, min_cosine: float) -> Tensor:
     return torch.cat([first, vectors[:, sines.square() > 1 - min_cosine**2 + 1e-9]], dim=1)
 
 
-def split_pool(pool: Subspace, shared: Tensor, min_cosine: float) -> tuple[Subspace, Subspace]:
+def split(whole: Subspace, shared: Tensor, min_cosine: float) -> tuple[Subspace, Subspace]:
     """The stability and the plasticity space, each on its axes of accumulated energy."""
-    stable = pool.basis.T @ intersection(pool.basis, shared, min_cosine)
-    return _on_energy_axes(pool, stable), _on_energy_axes(pool, complement(stable))
+    stable = whole.basis.T @ intersection(whole.basis, shared, min_cosine)
+    return _on_energy_axes(whole, stable), _on_energy_axes(whole, complement(stable))
 
 
 def influence(space: Subspace, overlap: Subspace) -> float:
@@ -38,6 +38,6 @@ def influence(space: Subspace, overlap: Subspace) -> float:
     return float(((space.basis.T @ overlap.basis).square() @ overlap.energy).mean())
 
 
-def _on_energy_axes(pool: Subspace, coordinates: Tensor) -> Subspace:
-    energy, axes = torch.linalg.eigh((coordinates.T * pool.energy) @ coordinates)
-    return Subspace(pool.basis @ coordinates @ axes.flip(1), energy.flip(0).clamp(min=0))
+def _on_energy_axes(whole: Subspace, coordinates: Tensor) -> Subspace:
+    energy, axes = torch.linalg.eigh((coordinates.T * whole.energy) @ coordinates)
+    return Subspace(whole.basis @ coordinates @ axes.flip(1), energy.flip(0).clamp(min=0))

@@ -5,13 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A smaller cluster would be little else than its samples.
-_MEAN_CLUSTER, _LEAST_CLUSTER = 50, 5
+# No mean is taken of fewer samples than this.
+LEAST_SAMPLES = 20
+_MEAN_CLUSTER = 50
+# As the directions approach the samples in number, they come to span each of them.
+_SAMPLES_PER_DIRECTION = 5
+# The bounds leave this many extreme values out, as those would pin their samples down.
+_HIDDEN_EXTREMES = 4
 
 
 class Mixture(NamedTuple):
     """One entry for each Gaussian. Its covariance is factorsᵀ factors, and its draws are cut to
-    the `bounds` of its samples."""
+    the `bounds` of each channel."""
 
     means: Tensor
     factors: Tensor
@@ -25,11 +30,7 @@ class Mixture(NamedTuple):
         """For the samples of one class. It draws from the global generator."""
         parts = []
         for own in _clusters(x, min(clusters, len(x) // _MEAN_CLUSTER)):
-            rows = (own - own.mean(0)).flatten(1) / len(own) ** 0.5
-            _, spread, directions = torch.svd_lowrank(rows, min(2 * rank, *rows.shape), niter=3)
-            factors = rows.new_zeros(rank, rows.shape[1])
-            factors[: len(spread)] = (directions * spread).T[:rank]
-            bounds = torch.stack([own.amin(0), own.amax(0)])
+            factors, bounds = _factors(own.flatten(1), rank), _bounds(own)
             numbers = map(torch.tensor, (len(own), label, task))
             parts.append(cls(*(t[None] for t in (own.mean(0), factors, bounds, *numbers))))
         return cls.joined(parts)
@@ -50,6 +51,27 @@ class Mixture(NamedTuple):
         return x, self.labels[chosen], self.tasks[chosen]
 
 
+def _factors(x: Tensor, rank: int) -> Tensor:
+    """Leading directions, along none of which one sample has over half of the variance."""
+    factors = x.new_zeros(rank, x.shape[1])
+    while count := min(rank, len(x) // _SAMPLES_PER_DIRECTION, x.shape[1]):
+        rows = (x - x.mean(0)) / len(x) ** 0.5
+        shares, spread, directions = torch.svd_lowrank(rows, min(2 * count, *rows.shape), niter=3)
+        count = int((spread[:count] > 1e-4 * spread[0]).sum())  # the rest are round-off
+        if not (dominant := shares[:, :count].square().sum(1) > 0.5).any():
+            factors[:count] = (directions * spread).T[:count]
+            break
+        x = x[~dominant]
+    return factors
+
+
+def _bounds(x: Tensor) -> Tensor:
+    channels = x.transpose(0, 1).flatten(1)
+    ranks = 1 + _HIDDEN_EXTREMES, channels.shape[1] - _HIDDEN_EXTREMES
+    ends = torch.stack([channels.kthvalue(rank).values for rank in ranks])
+    return ends.view(2, -1, *[1] * (x.ndim - 2)).expand(2, *x.shape[1:])
+
+
 def _clusters(x: Tensor, count: int) -> list[Tensor]:
     if count <= 1:
         return [x]
@@ -57,4 +79,4 @@ def _clusters(x: Tensor, count: int) -> list[Tensor]:
 
     found = KMeans(count, n_init=1, max_iter=20, random_state=0).fit_predict(x.flatten(1).numpy())
     clusters = [x[torch.from_numpy(found == index)] for index in range(count)]
-    return [cluster for cluster in clusters if len(cluster) >= _LEAST_CLUSTER]
+    return [cluster for cluster in clusters if len(cluster) >= LEAST_SAMPLES]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from avalanche_dgp.runtime import shortcuts
+
 # Up to this many entries in a matrix, oneDNN's overhead outweighs its gain.
 _LARGE = 2**16
 
@@ -51,7 +53,7 @@ def _suits_onednn(matrix: Tensor, *other_sizes: int) -> bool:
         and matrix.dtype == torch.float32
         and max([matrix.numel(), *other_sizes]) > _LARGE
     )
-    return is_large and onednn.is_available() and bool(onednn.enabled)
+    return is_large and onednn.is_available() and bool(onednn.enabled) and shortcuts.take("oneDNN")
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:

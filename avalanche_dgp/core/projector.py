@@ -8,6 +8,7 @@ from torch import Tensor
 
 from avalanche_dgp.core.products import FixedMatrix
 from avalanche_dgp.core.subspace import complement
+from avalanche_dgp.runtime import shortcuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +53,10 @@ class CompiledProjector:
         self._keeps = False
         if strength is not None and not bool((strength == 1).all()):
             basis = basis * strength.sqrt().to(self.dtype)
-            if 2 * size > width:
+            if 2 * size > width and shortcuts.take("dense projector"):
                 dense = torch.eye(width, dtype=basis.dtype) - basis @ basis.T
                 self._dense, basis = FixedMatrix(dense.to(device)), basis[:, :0]
-        elif 2 * size > width:
+        elif 2 * size > width and shortcuts.take("complement"):
             self._keeps, basis = True, complement(basis)
         basis = basis.to(device).contiguous()
         self._into, self._back = FixedMatrix(basis), FixedMatrix(basis.T)

@@ -15,7 +15,7 @@ from avalanche_dgp.defenses.compatibility import NO_GRADIENTS
 from avalanche_dgp.integration.adapter import ActiveLogits
 from avalanche_dgp.integration.batches import Batch, current_batch, replace_input
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import PatchingPlugin, Strategy, refuse
+from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse
 from avalanche_dgp.integration.replay import replayed_inputs_changed
 from avalanche_dgp.integration.structure import local_model
 from avalanche_dgp.registry import DEFENSES
@@ -30,7 +30,7 @@ _REFUSALS = NO_GRADIENTS | {
 }
 
 
-class AdversarialTrainingPlugin(PatchingPlugin):
+class AdversarialTrainingPlugin(Plugin):
     """Replaces each training sample, replayed ones included, by its adversarial version.
 
     Args:

@@ -16,7 +16,7 @@ from avalanche_dgp.integration.fitting import (
     teacher_probabilities,
 )
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import PatchingPlugin, Strategy, refuse
+from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse
 from avalanche_dgp.registry import DEFENSES
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.patching import patched
@@ -28,7 +28,7 @@ _REFUSALS = NO_EXTRA_LOSS | {
 
 
 @DEFENSES.register("distillation")
-class DistillationPlugin(PatchingPlugin):
+class DistillationPlugin(Plugin):
     """Per experience, fits a teacher at `temperature`, then trains on its probabilities.
 
     The teacher starts as a copy of the model and uses a copy of the optimizer.

@@ -13,7 +13,7 @@ from avalanche_dgp.errors import IncompatibleError, OptionError
 from avalanche_dgp.integration.adapter import as_criterion_takes
 from avalanche_dgp.integration.batches import replace_input
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import PatchingPlugin, Strategy, refuse, require_single
+from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse, require_single
 from avalanche_dgp.integration.replay import replays_apart
 from avalanche_dgp.registry import DEFENSES
 from avalanche_dgp.runtime import options
@@ -25,7 +25,7 @@ DEFAULT_WEIGHT = 1.0
 
 
 @DEFENSES.register("igr")
-class IGRPlugin(PatchingPlugin):
+class IGRPlugin(Plugin):
     """Adds `weight` times the batch mean of ‖∂ loss_i / ∂ x_i‖² to any strategy's loss.
 
     loss_i is the strategy's criterion on sample i, so the penalty does not depend on the batch

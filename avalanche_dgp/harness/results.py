@@ -86,6 +86,12 @@ class Result(BaseModel):
             raise ValueError("the summary or the curve of ε is incomplete")
         return self
 
+    def is_estimate(self, name: str) -> bool:
+        """Earlier releases extrapolated "worst" to samples that not every attack saw."""
+        seen = [self.sample_counts[each] for each in self.config.attacks if each in self.summary]
+        is_pooled = name in self.config.pools and name in self.summary
+        return is_pooled and bool(seen) and self.sample_counts[name] != min(seen)
+
     def save(self, path: PathLike) -> None:
         text = json.dumps(self.model_dump(mode="json"), indent=1)
         # A row of numbers stays on one line. Text never matches, as its line breaks are escaped.

@@ -104,9 +104,9 @@ def load_checkpoint(
     return content["experiences"], content["extra"]
 
 
-def save_weights(strategy: Strategy, path: PathLike) -> None:
+def save_weights(strategy: Strategy, path: PathLike, extra: Mapping[str, Any]) -> None:
     """A checkpoint of the model alone, which `load_weights` reads and nothing resumes from."""
-    save_tensors(path, _weights(strategy))
+    save_tensors(path, _weights(strategy) | {"extra": extra})
 
 
 def load_weights(strategy: Strategy, path: PathLike, train_stream: Iterable[Any] = ()) -> None:

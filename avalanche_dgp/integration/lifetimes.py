@@ -1,8 +1,8 @@
 """How long a patch lasts. Avalanche has no callback for an error, so we watch for one here."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack
+from functools import wraps
 from typing import Any
 
 from avalanche.training import JointTraining
@@ -10,6 +10,7 @@ from avalanche.training import JointTraining
 from avalanche_dgp.runtime.patching import patched
 
 _ATTRIBUTE = "_dgp_lifetimes"
+_Action = Callable[[], object]
 
 
 class Lifetimes:
@@ -18,32 +19,55 @@ class Lifetimes:
     Attributes:
         step: closes after the backward pass, which may repeat parts of the forward pass.
         experience: closes once all plugins have had their `after_training_exp`.
+        training: closes when `train()` returns.
     """
 
     def __init__(self, strategy: Any) -> None:
-        self.step, self.experience, self._training = ExitStack(), ExitStack(), ExitStack()
-        self._training.enter_context(patched(strategy, _ATTRIBUTE, self))
+        self._strategy, self._spans = strategy, dict[str, ExitStack]()
+        self.step, self.experience, self.training = ExitStack(), ExitStack(), ExitStack()
+        self.training.enter_context(patched(strategy, _ATTRIBUTE, self))
+        self._watch("_before_training_exp")
         loop = "training_epoch" if isinstance(strategy, JointTraining) else "_train_exp"
-        for stage, ends in [
-            ("_before_training_exp", None),
-            (loop, None),
-            ("_after_training_exp", self.experience),
-            ("_after_training", self._training),
-        ]:
-            watched = partial(self._watch, getattr(strategy, stage), ends)
-            self._training.enter_context(patched(strategy, stage, watched))
+        self._watch(loop, after=self.step.close)
+        self._watch("_after_backward", before=self.step.close)
+        self._watch("_after_training_iteration", before=self.step.close)
+        self._watch("_after_training_exp", after=self.experience.close)
+        self._watch("_after_training", after=self.training.close)
+        self.training.callback(self.experience.close)
+
+    def between(
+        self, start: str, end: str, context: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        """Throughout this experience, enter `context()` once all plugins have had the callback
+        `start`, and leave it before any has `end`. So their order does not matter."""
+        span = self._spans[start] = self.experience.enter_context(ExitStack())
+        self._watch(f"_{start}", self.experience, after=lambda: span.enter_context(context()))
+        self._watch(f"_{end}", self.experience, before=span.close)
 
     def _watch(
-        self, stage: Callable[..., Any], ends: ExitStack | None, /, *args: Any, **kwargs: Any
+        self,
+        name: str,
+        lifetime: ExitStack | None = None,
+        *,
+        before: _Action = lambda: None,
+        after: _Action = lambda: None,
     ) -> None:
-        try:
-            stage(*args, **kwargs)
-            self.step.close()
-            if ends is not None:
-                ends.close()
-        except BaseException:
-            with self._training, self.experience, self.step:
-                raise
+        if (stage := getattr(self._strategy, name, None)) is None:
+            return
+
+        @wraps(stage)
+        def watched(*args: Any, **kwargs: Any) -> None:
+            try:
+                before()
+                stage(*args, **kwargs)
+                after()
+            except BaseException:
+                with self.training, self.experience, self.step, ExitStack() as innermost:
+                    for span in reversed(self._spans.values()):
+                        innermost.push(span)
+                    raise
+
+        (lifetime or self.training).enter_context(patched(self._strategy, name, watched))
 
 
 def lifetimes(strategy: Any) -> Lifetimes:

@@ -1,33 +1,64 @@
 """A trained model in one file, which opens without a strategy and runs no code."""
 
 import json
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from avalanche.models import IncrementalClassifier
-from torch import nn
+from torch import Tensor, nn
 
 from avalanche_dgp import models
 from avalanche_dgp.errors import OptionError, StateError
 from avalanche_dgp.integration.structure import local_model
 from avalanche_dgp.integration.weights import restore_weights, weights_of
+from avalanche_dgp.models.network import Network
 from avalanche_dgp.models.per_task import SeparateNetworks, with_growing_head
 from avalanche_dgp.models.task_routing import MethodWrapper
-from avalanche_dgp.registry import METHODS
+from avalanche_dgp.registry import METHODS, MODELS
 from avalanche_dgp.runtime.randomness import private_randomness
 from avalanche_dgp.runtime.storage import PathLike, load_tensors, require_format, save_tensors
 
 FORMAT, VERSION = "avalanche-dgp model", 1
-# A file can name these, and nothing else.
-_NETWORKS = ("MLP", "AlexNet", "GPMAlexNet", "ConvNet", "ResNet18", "FullResNet18")
 
 
-def save_model(model: Any, path: PathLike) -> None:
-    """Save a model, or a strategy's, with its parts for all tasks."""
+class TaskData(NamedTuple):
+    """How one task of a stream presents its data to the model.
+
+    Attributes:
+        classes: the data set's class behind each of the task's labels.
+        pixel_sources: for a permuted or rotated task, where each pixel comes from; −1 is black.
+    """
+
+    classes: list[int]
+    pixel_sources: Tensor | None
+
+    def transform(self, images: Tensor) -> Tensor:
+        """Images of the data set as this task shows them."""
+        if self.pixel_sources is None:
+            return images
+        sources = self.pixel_sources.to(images.device)
+        return (images.flatten(-2)[..., sources] * (sources >= 0)).view(images.shape)
+
+
+def save_model(model: Any, path: PathLike, stream: Iterable[Any] = ()) -> None:
+    """Save a model, or a strategy's. With one of our streams, `load_tasks` gives its tasks back."""
     model = local_model(model)
     content = {"format": FORMAT, "version": VERSION, **weights_of(model)}
     content["is_wrapped"] = isinstance(model, MethodWrapper)
     content["build"] = _description(model.model if isinstance(model, MethodWrapper) else model)
+    try:
+        content["tasks"] = [[each.original_classes, each.pixel_sources] for each in stream]
+    except AttributeError:
+        raise OptionError("Give a stream of avalanche_dgp.benchmarks, or none.") from None
     save_tensors(path, content)
+
+
+def load_tasks(path: PathLike) -> list[TaskData]:
+    """The classes and the permutation or rotation of each task that a saved model has learnt."""
+    require_format(content := load_tensors(path), FORMAT, VERSION)
+    if not content.get("tasks"):
+        raise StateError(f"{path} names no tasks. Export it again, or give save_model the stream.")
+    return [TaskData(*task) for task in content["tasks"]]
 
 
 def load_model(path: PathLike, model: nn.Module | None = None) -> nn.Module:
@@ -49,12 +80,17 @@ def load_model(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     return model.eval()
 
 
+def _networks() -> dict[str, Any]:
+    """A file can name these, and no other code."""
+    return {kind.__name__: kind for kind in MODELS.built_in().values() if isinstance(kind, type)}
+
+
 def _description(model: nn.Module) -> dict[str, Any] | None:
     name = type(model).__name__
     if type(model) in (models.TaskRouter, SeparateNetworks):
         inner = model.get_submodule("copies.0" if name == "SeparateNetworks" else "model")
         return (around := _description(inner)) and {"kind": name, "around": around}
-    if name not in _NETWORKS or type(model) is not getattr(models, name):
+    if not isinstance(model, Network) or _networks().get(name) is not type(model):
         return None
     arguments = json.dumps(model.arguments, default=lambda array: array.tolist())
     grows = isinstance(model.head, IncrementalClassifier)
@@ -68,7 +104,7 @@ def _built(description: dict[str, Any]) -> nn.Module:
     }
     if (kind := description["kind"]) in wrappers:
         return wrappers[kind](_built(description["around"]))
-    if kind not in _NETWORKS:
+    if kind not in _networks():
         raise StateError(f"The file names the unknown network {kind!r}. Upgrade avalanche-dgp.")
-    network = getattr(models, kind)(**description["arguments"])
+    network = _networks()[kind](**description["arguments"])
     return with_growing_head(network) if description["grows"] else network

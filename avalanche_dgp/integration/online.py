@@ -40,5 +40,9 @@ def task_labels(experience: Any) -> set[int]:
     return set() if attribute is None else {int(label) for label in attribute.uniques}
 
 
+def classes(experience: Any) -> list[int]:
+    return [int(label) for label in getattr(experience, "classes_in_this_experience", ())]
+
+
 def position_in_stream(experience: Any) -> int:
     return int(whole_task(experience.logging()).logging().current_experience)

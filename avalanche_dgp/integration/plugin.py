@@ -1,37 +1,19 @@
 """The base of this package's plugins, and questions about a strategy's training loop."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
-from avalanche.evaluation import PluginMetric
-from avalanche.training.templates import SupervisedMetaLearningTemplate, SupervisedTemplate
+from avalanche.training.templates import SupervisedMetaLearningTemplate
 from torch import nn
 
 from avalanche_dgp.errors import IncompatibleError
 from avalanche_dgp.integration.lifetimes import lifetimes
+from avalanche_dgp.integration.repairs.automatic import repair
 
 # Strategies share their attributes through protocols that a type checker cannot follow.
 Strategy = Any
-
-_STEP_METHODS = (
-    "training_epoch",
-    "criterion",
-    "backward",
-    "optimizer_step",
-    "_before_forward",
-    "_after_forward",
-    "_before_backward",
-    "_after_backward",
-    "_before_update",
-)
-STEP_CALLBACKS = (
-    "before_forward",
-    "after_forward",
-    "before_backward",
-    "after_backward",
-    "before_update",
-)
 
 
 class Plugin(SupervisedPlugin):
@@ -46,23 +28,16 @@ class Plugin(SupervisedPlugin):
         """The model inside the `MethodWrapper` that this plugin trains it in, if there is one."""
         return model
 
-
-class PatchingPlugin(Plugin):
-    """Changes a strategy or its model through `lifetimes(strategy)`, which takes it all back."""
-
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        lifetimes(strategy)
-
-    def after_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        lifetimes(strategy).step.close()
-
-    def after_training_iteration(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        lifetimes(strategy).step.close()
+        repair(strategy, lifetimes(strategy).training)
 
 
 def overrides(instance: object, method: str, base: type) -> bool:
+    """What `Lifetimes` puts around a method does not count."""
     own = getattr(type(instance), method, None)
-    return method in vars(instance) or own not in (None, getattr(base, method, None))
+    if method in vars(instance):
+        own = inspect.unwrap(vars(instance)[method], stop=inspect.ismethod)
+    return getattr(own, "__func__", own) not in (None, getattr(base, method, None))
 
 
 def class_names(instances: Iterable[object]) -> set[str]:
@@ -73,28 +48,6 @@ def class_names(instances: Iterable[object]) -> set[str]:
 
 def steps_by_itself(strategy: Strategy) -> bool:
     return isinstance(strategy, SupervisedMetaLearningTemplate)
-
-
-def has_plain_step(strategy: Strategy, asking: object) -> bool:
-    """Whether nothing but `asking` can look at a gradient between forward pass and update."""
-    criterion = strategy._criterion
-    others = [
-        plugin
-        for plugin in strategy.plugins
-        if plugin is not asking and not getattr(plugin, "leaves_gradients_alone", False)
-    ]
-    return (
-        not any(overrides(strategy, method, SupervisedTemplate) for method in _STEP_METHODS)
-        and not any(overrides(p, name, SupervisedPlugin) for p in others for name in STEP_CALLBACKS)
-        and not any(
-            overrides(metric, "before_backward", PluginMetric)
-            for metric in strategy.evaluator.metrics
-        )
-        and (
-            type(criterion).__module__.startswith("torch.nn")
-            or getattr(criterion, "leaves_gradients_alone", False)
-        )
-    )
 
 
 def refuse(plugin: object, strategy: Strategy, reasons: dict[str, str]) -> None:

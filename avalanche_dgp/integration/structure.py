@@ -46,6 +46,11 @@ def per_task_modules(model: nn.Module) -> list[nn.Module]:
     return [m for m in model.modules() if isinstance(m, PerTask | MultiHeadClassifier)]
 
 
+def needs_task_labels(source: Any) -> bool:
+    model = local_model(source)
+    return isinstance(model, MethodWrapper) or bool(per_task_modules(model))
+
+
 def growing_classifiers(model: nn.Module) -> dict[str, IncrementalClassifier]:
     """Each classifier that gains rows, by the name of its linear layer."""
     return {

@@ -40,6 +40,9 @@ class Plan:
     def adapters(self) -> list[Adapter]:
         return [layer for layer in self.layers if isinstance(layer, Adapter)]
 
+    def described(self) -> dict[str, list[str]]:
+        return {name: [a.role.value, a.note, a.layer or ""] for name, a in self.roles.items()}
+
 
 def assign_roles(
     model: nn.Module,

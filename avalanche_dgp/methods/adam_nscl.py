@@ -13,8 +13,9 @@ from avalanche_dgp.core.projector import Projector
 from avalanche_dgp.core.subspace import Subspace
 from avalanche_dgp.integration.batches import Batch
 from avalanche_dgp.layers.linear_map import LinearMap, Rule
-from avalanche_dgp.projection.method import POOL, Observation
+from avalanche_dgp.projection.method import PROTECTED, Method, Observation, Origin
 from avalanche_dgp.projection.plugin import ProjectionPlugin
+from avalanche_dgp.projection.rules import Constraint, Rules
 from avalanche_dgp.projection.state import Memory, ProjectionState
 from avalanche_dgp.projection.survey import Survey
 from avalanche_dgp.registry import METHODS
@@ -22,6 +23,51 @@ from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.options import Patterns
 
 SPECTRUM = "spectrum"
+
+
+@dataclass
+class AdamNSCL(Method):
+    eigenvalue_ratio: float
+    normalize: bool
+    mean_of: int | None
+
+    def __post_init__(self) -> None:
+        options.number("eigenvalue_ratio", self.eigenvalue_ratio, low=1)
+        options.flag("normalize", self.normalize)
+        self.mean_of = None if self.mean_of is None else options.whole("mean_of", self.mean_of)
+
+    def observe(
+        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
+    ) -> dict[str, Any]:
+        if self.mean_of is not None:
+            survey = _InBatches(**vars(survey), size=self.mean_of)
+            layers = [_of_mean_input(layer) for layer in layers]
+        return super().observe(survey, layers, state)
+
+    def ratio_after(self, task_index: int) -> float:
+        return self.eigenvalue_ratio
+
+    def remember(self, memory: Memory, seen: Observation) -> Memory:
+        spectrum = Subspace.read(memory, SPECTRUM, seen.width).accumulated(seen.moments.inputs)
+        blocked = spectrum
+        if spectrum.size:
+            floor = torch.finfo(torch.float32).eps * float(spectrum.energy[0])
+            # A lone direction, as each token of an embedding has, is no null space.
+            is_full = spectrum.is_full and seen.width > 1
+            smallest = max(float(spectrum.energy[-1]) if is_full else 0, floor)
+            blocked = spectrum.select(
+                spectrum.energy > self.ratio_after(seen.task_index) * smallest
+            )
+        return {**spectrum.entries(SPECTRUM), **blocked.entries(PROTECTED)}
+
+    def projector(self, memory: Memory) -> Projector:
+        blocked = self.protected(memory)
+        norm = math.sqrt(max(1, blocked.width - blocked.size)) if self.normalize else 1
+        return Projector(blocked.basis, scale=1 / norm)
+
+    def rules(self, constraints: list[Constraint], origin: Origin) -> Rules:
+        """The method is defined on the optimizer's step, and leaves the gradient as it is."""
+        return Rules(on_step=constraints)
 
 
 @METHODS.register("adam-nscl")
@@ -37,8 +83,6 @@ class AdamNSCLPlugin(ProjectionPlugin):
     """
 
     name = "adam-nscl"
-    step_only = True
-    mean_of: int | None = None  # for a plugin that was pickled without it
 
     def __init__(
         self,
@@ -51,37 +95,8 @@ class AdamNSCLPlugin(ProjectionPlugin):
         freeze: Patterns = (),
         seed: int = 0,
     ) -> None:
-        super().__init__(n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
-        self.eigenvalue_ratio = options.number("eigenvalue_ratio", eigenvalue_ratio, low=1)
-        self.normalize = options.flag("normalize", normalize)
-        self.mean_of = None if mean_of is None else options.whole("mean_of", mean_of)
-
-    def learn(
-        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
-    ) -> dict[str, Memory]:
-        if self.mean_of is None:
-            return super().learn(survey, layers, state)
-        batched = _InBatches(**vars(survey), size=self.mean_of)
-        return super().learn(batched, [_of_mean_input(layer) for layer in layers], state)
-
-    def ratio_after(self, task_index: int) -> float:
-        return self.eigenvalue_ratio
-
-    def remember(self, memory: Memory, seen: Observation) -> Memory:
-        spectrum = Subspace.read(memory, SPECTRUM, seen.width).accumulated(seen.moments.inputs)
-        pool = spectrum
-        if spectrum.size:
-            floor = torch.finfo(torch.float32).eps * float(spectrum.energy[0])
-            # A lone direction, as each token of an embedding has, is no null space.
-            is_full = spectrum.is_full and seen.width > 1
-            smallest = max(float(spectrum.energy[-1]) if is_full else 0, floor)
-            pool = spectrum.select(spectrum.energy > self.ratio_after(seen.task_index) * smallest)
-        return {**spectrum.entries(SPECTRUM), **pool.entries(POOL)}
-
-    def projector(self, memory: Memory) -> Projector:
-        pool = self.protected(memory)
-        norm = math.sqrt(max(1, pool.width - pool.size)) if self.normalize else 1
-        return Projector(pool.basis, scale=1 / norm)
+        method = AdamNSCL(eigenvalue_ratio, normalize, mean_of)
+        super().__init__(method, n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
 
 
 @dataclass(frozen=True)

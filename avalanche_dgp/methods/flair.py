@@ -14,14 +14,14 @@ from avalanche_dgp.errors import IncompatibleError, OptionError
 from avalanche_dgp.integration.adapter import logits_of
 from avalanche_dgp.integration.batches import current_batch
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import PatchingPlugin, Strategy
+from avalanche_dgp.integration.plugin import Plugin, Strategy
 from avalanche_dgp.integration.structure import local_model
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.patching import patched
 
 
-class FLAIRPlugin(PatchingPlugin):
+class FLAIRPlugin(Plugin):
     """Replaces the strategy's loss. Add `AdversarialTrainingPlugin`, and replay if you may.
 
     New classes learn by binary cross-entropy, and old ones from the previous model, each in

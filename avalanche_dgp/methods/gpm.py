@@ -1,8 +1,7 @@
 """Gradient Projection Memory (Saha, Garg and Roy 2021)."""
 
-from avalanche_dgp.core.moments import LayerMoments, Moment
 from avalanche_dgp.core.subspace import Subspace
-from avalanche_dgp.projection.method import POOL, Observation
+from avalanche_dgp.projection.method import PROTECTED, Method, Observation
 from avalanche_dgp.projection.plugin import ProjectionPlugin
 from avalanche_dgp.projection.state import Memory
 from avalanche_dgp.registry import METHODS
@@ -10,6 +9,23 @@ from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.options import LayerShares, Patterns, Threshold
 
 DEFAULT_THRESHOLD = 0.99
+
+
+class GPM(Method):
+    aims_adapters = True
+
+    def __init__(self, threshold: Threshold, threshold_step: float) -> None:
+        self.threshold = LayerShares("threshold", threshold, DEFAULT_THRESHOLD)
+        self.threshold_step = options.number("threshold_step", threshold_step, high=1)
+
+    def shares(self, layer: str, task_index: int) -> list[float]:
+        return [min(1.0, self.threshold[layer] + self.threshold_step * task_index)]
+
+    def remember(self, memory: Memory, seen: Observation) -> Memory:
+        subspace = Subspace.read(memory, PROTECTED, seen.width)
+        for moment, share in self.demands(seen):
+            subspace = subspace.extended(moment, share)
+        return subspace.entries(PROTECTED)
 
 
 @METHODS.register("gpm")
@@ -24,7 +40,6 @@ class GPMPlugin(ProjectionPlugin):
     """
 
     name = "gpm"
-    aims_adapters = True
 
     def __init__(
         self,
@@ -36,21 +51,5 @@ class GPMPlugin(ProjectionPlugin):
         freeze: Patterns = (),
         seed: int = 0,
     ) -> None:
-        super().__init__(n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
-        self.threshold = LayerShares("threshold", threshold, DEFAULT_THRESHOLD)
-        self.threshold_step = options.number("threshold_step", threshold_step, high=1)
-
-    def demands(self, seen: Observation) -> list[tuple[Moment, float]]:
-        """Each moment of the task, with the share of it that the pool must hold."""
-        share = min(1.0, self.threshold[seen.layer] + self.threshold_step * seen.task_index)
-        return [(seen.moments.inputs, share)]
-
-    def needs_float64(self, layer: str, task_index: int) -> bool:
-        unseen = Observation(layer, task_index, LayerMoments(Moment(0), Moment(0)))
-        return any(share > 0.999 for _, share in self.demands(unseen))
-
-    def remember(self, memory: Memory, seen: Observation) -> Memory:
-        pool = Subspace.read(memory, POOL, seen.width)
-        for moment, share in self.demands(seen):
-            pool = pool.extended(moment, share)
-        return pool.entries(POOL)
+        method = GPM(threshold, threshold_step)
+        super().__init__(method, n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)

@@ -1,7 +1,9 @@
 """Rehearsal from the first two moments of each class, without stored samples."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,19 +17,19 @@ from avalanche_dgp.integration.batches import (
     Batch,
     current_batch,
     first_samples,
-    random_subset,
     task_batches,
 )
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import PatchingPlugin, Strategy, refuse
+from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse
 from avalanche_dgp.integration.structure import base_model
+from avalanche_dgp.integration.summaries import samples_to_summarise
 from avalanche_dgp.layers.cut import Cut
 from avalanche_dgp.projection.guard import statistics_held
 from avalanche_dgp.projection.plugin import ProjectionPlugin
 from avalanche_dgp.projection.survey import AttackedSurvey
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime import options
-from avalanche_dgp.runtime.modes import constant_weights, evaluating
+from avalanche_dgp.runtime.modes import evaluating
 from avalanche_dgp.runtime.randomness import generator, private_randomness
 from avalanche_dgp.runtime.storage import require_format
 
@@ -40,9 +42,11 @@ _VALUES_PER_DRAW = 2**22
 
 
 @METHODS.register("moment-replay")
-class MomentReplayPlugin(PatchingPlugin):
+class MomentReplayPlugin(Plugin):
     """Keeps low-rank Gaussians for each class of each experience, and adds draws from them to
     every minibatch, where a defence treats them as it does the real samples.
+
+    Each Gaussian sums up at least 20 distinct samples, so a smaller class is refused.
 
     Args:
         rank, clusters: the directions of each Gaussian, and the most Gaussians for a class.
@@ -104,14 +108,16 @@ class MomentReplayPlugin(PatchingPlugin):
                 "MomentReplayPlugin needs whole experiences, and floating-point input or layer=. "
                 "Use Avalanche's Replay here."
             )
+        self._seed = "moments", self.seed, strategy.clock.train_exp_counter
+        self._indices = samples_to_summarise(self, strategy, self.n_samples, *self._seed)
         if self.layer is not None:
             with evaluating(model):
                 below = Cut(model, self.layer).below(batch.call(strategy.model), batch.x)
             is_guarded = any(isinstance(plugin, ProjectionPlugin) for plugin in strategy.plugins)
             if self.mixture is not None and not is_guarded:
-                held = lifetimes(strategy).experience
-                held.enter_context(constant_weights(nn.ModuleList(below.values())))
-                held.enter_context(statistics_held(model, below))
+                life = lifetimes(strategy)
+                life.between("before_update", "after_update", partial(_held, below.values()))
+                life.experience.enter_context(statistics_held(model, below))
         if self.mixture is not None:
             self._draws = self._endless(self.mixture, strategy)
 
@@ -136,9 +142,8 @@ class MomentReplayPlugin(PatchingPlugin):
     def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         self._draws, by_class = None, defaultdict(list)
         parts = [] if self.mixture is None else [self.mixture]
-        seed = "moments", self.seed, strategy.clock.train_exp_counter
-        with private_randomness(*seed):
-            for batch in self._samples(strategy, seed):
+        with private_randomness(*self._seed):
+            for batch in self._samples(strategy):
                 for label in batch.y.unique().tolist():
                     by_class[int(label), int(batch.task or 0)].append(batch.x[batch.y == label])
             for key in sorted(by_class):
@@ -146,13 +151,12 @@ class MomentReplayPlugin(PatchingPlugin):
                 parts.append(Mixture.fit(x, *key, rank=self.rank, clusters=self.clusters))
         self.mixture = Mixture.joined(parts)
 
-    def _samples(self, strategy: Strategy, seed: tuple[object, ...]) -> Iterator[Batch]:
-        dataset = strategy.experience.dataset
-        indices = random_subset(len(dataset), self.n_samples, *seed)
+    def _samples(self, strategy: Strategy) -> Iterator[Batch]:
+        dataset, indices = strategy.experience.dataset, self._indices
         if self.layer is None:
             yield from task_batches(dataset, indices, 256, strategy)
             return
-        survey = AttackedSurvey(strategy, dataset, indices, seed)
+        survey = AttackedSurvey(strategy, dataset, indices, self._seed)
         cut = Cut(base_model(strategy), self.layer)
         with survey.undisturbed():
             for batch in survey.batches(indices):
@@ -165,3 +169,10 @@ class MomentReplayPlugin(PatchingPlugin):
         source = generator("draws", self.seed, len(mixture.means))
         while True:
             yield from zip(*(part.split(size) for part in mixture.draw(count, source)), strict=True)
+
+
+@contextmanager
+def _held(modules: Iterable[nn.Module]) -> Iterator[None]:
+    for module in modules:
+        module.zero_grad()  # an optimizer skips a parameter without a gradient
+    yield

@@ -19,32 +19,26 @@ from avalanche_dgp.errors import IncompatibleError
 from avalanche_dgp.integration.adapter import loss_of
 from avalanche_dgp.integration.batches import Batch
 from avalanche_dgp.layers.linear_map import LinearMap
-from avalanche_dgp.projection.guard import Constraint
+from avalanche_dgp.projection.method import Method
 from avalanche_dgp.projection.plugin import ProjectionPlugin
+from avalanche_dgp.projection.rules import Constraint
 from avalanche_dgp.projection.state import Memory, ProjectionState
 from avalanche_dgp.projection.survey import Survey, require_finite
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime.distributed import on_all_ranks, own_share
+from avalanche_dgp.runtime.options import Patterns
 
 Gradients = dict[str, Tensor]
 # Directions weaker than this, as a share of the strongest, are lost in float32 products.
 _GRAM_CUTOFF = 1e-9
 
 
-@METHODS.register("ogd")
-class OGDPlugin(ProjectionPlugin):
-    """Keeps steps orthogonal to the gradient of each stored sample's true-class logit.
-
-    It stores `n_samples` gradients per task, over all projected layers at once. Its "subspace
-    size" is the number of stored gradients. Where a target is no class, it takes the gradient of
-    the strategy's loss on the sample.
-    """
-
-    name = "ogd"
-
-    def learn(
+class OGD(Method):
+    def observe(
         self, survey: Survey, layers: list[LinearMap], state: ProjectionState
-    ) -> dict[str, Memory]:
+    ) -> dict[str, Any]:
+        """For each layer: its name, how many gradients are stored, and each new sample's."""
+
         def own_gradients() -> list[dict[str, Gradients]]:
             with survey.undisturbed():
                 own = survey.batches(own_share(survey.indices), 1)
@@ -52,13 +46,15 @@ class OGDPlugin(ProjectionPlugin):
 
         samples = [found for share in on_all_ranks(own_gradients) for found in share]
         n_stored = max((self.protected_size(m) for m in state.memories.values()), default=0)
-        memories = {}
-        for name in sorted({*state.memories, *(name for found in samples for name in found)}):
-            parts = [state.memories.get(name, {}), *(found.get(name, {}) for found in samples)]
-            memories[name] = stack(parts, [n_stored] + [1] * len(samples))
-            for tensor in memories[name].values():
-                require_finite(name, tensor.sum())
-        return memories
+        names = sorted({*state.memories, *(name for found in samples for name in found)})
+        return {name: (name, n_stored, [own.get(name, {}) for own in samples]) for name in names}
+
+    def remember(self, memory: Memory, seen: tuple[str, int, list[Gradients]]) -> Memory:
+        layer, n_stored, new = seen
+        memory = stack([memory, *new], [n_stored] + [1] * len(new))
+        for tensor in memory.values():
+            require_finite(layer, tensor.sum())
+        return memory
 
     def constraints(
         self, layers: list[LinearMap], state: ProjectionState
@@ -73,6 +69,28 @@ class OGDPlugin(ProjectionPlugin):
 
     def has_room(self, memory: Memory) -> bool:
         return True
+
+
+@METHODS.register("ogd")
+class OGDPlugin(ProjectionPlugin):
+    """Keeps steps orthogonal to the gradient of each stored sample's true-class logit.
+
+    It stores `n_samples` gradients per task, over all projected layers at once. Its "subspace
+    size" is the number of stored gradients. Where a target is no class, it takes the gradient of
+    the strategy's loss on the sample.
+    """
+
+    name = "ogd"
+
+    def __init__(
+        self,
+        *,
+        n_samples: int | None = 300,
+        exclude: Patterns = (),
+        freeze: Patterns = (),
+        seed: int = 0,
+    ) -> None:
+        super().__init__(OGD(), n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
 
 
 def _score(survey: Survey, sample: Batch) -> Tensor:

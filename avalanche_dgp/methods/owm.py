@@ -1,13 +1,28 @@
 """Orthogonal Weights Modification (Zeng, Chen, Cui and Yu 2019)."""
 
+from dataclasses import dataclass
+
 from avalanche_dgp.core.projector import Projector
 from avalanche_dgp.core.subspace import Subspace
-from avalanche_dgp.projection.method import POOL, Observation
+from avalanche_dgp.projection.method import PROTECTED, Method, Observation
 from avalanche_dgp.projection.plugin import ProjectionPlugin
 from avalanche_dgp.projection.state import Memory
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.options import Patterns
+
+
+@dataclass
+class OWM(Method):
+    alpha: float
+
+    def remember(self, memory: Memory, seen: Observation) -> Memory:
+        spectrum = Subspace.read(memory, PROTECTED, seen.width)
+        return spectrum.accumulated(seen.moments.inputs).entries(PROTECTED)
+
+    def projector(self, memory: Memory) -> Projector:
+        spectrum = self.protected(memory)
+        return Projector(spectrum.basis, spectrum.energy / (spectrum.energy + self.alpha))
 
 
 @METHODS.register("owm")
@@ -29,14 +44,5 @@ class OWMPlugin(ProjectionPlugin):
         freeze: Patterns = (),
         seed: int = 0,
     ) -> None:
-        super().__init__(n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
-        self.alpha = options.positive("alpha", alpha)
-
-    def remember(self, memory: Memory, seen: Observation) -> Memory:
-        return (
-            Subspace.read(memory, POOL, seen.width).accumulated(seen.moments.inputs).entries(POOL)
-        )
-
-    def projector(self, memory: Memory) -> Projector:
-        spectrum = self.protected(memory)
-        return Projector(spectrum.basis, spectrum.energy / (spectrum.energy + self.alpha))
+        method = OWM(options.positive("alpha", alpha))
+        super().__init__(method, n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)

@@ -7,6 +7,8 @@ is summed over tasks. Steps are multiplied by (I + λ C)⁻¹.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +18,9 @@ from avalanche_dgp.core.projector import Projector
 from avalanche_dgp.core.subspace import Subspace
 from avalanche_dgp.integration.structure import weighted_part
 from avalanche_dgp.layers.linear_map import LinearMap
-from avalanche_dgp.projection.method import POOL
+from avalanche_dgp.projection.method import PROTECTED, Method, Origin
 from avalanche_dgp.projection.plugin import ProjectionPlugin
+from avalanche_dgp.projection.rules import Constraint, Rules
 from avalanche_dgp.projection.state import Memory, ProjectionState, layer_of
 from avalanche_dgp.projection.survey import Survey, are_classes, require_finite
 from avalanche_dgp.registry import METHODS
@@ -27,6 +30,70 @@ from avalanche_dgp.runtime.randomness import generator
 
 # One number per layer needs fewer samples than a moment does.
 _FISHER_SAMPLES, _FISHER_BATCH = 256, 16
+_STEPS_PER_PULL = 16
+
+
+@dataclass
+class SoftDGP(Method):
+    stiffness: float
+    # The rate of a decay towards the task's first weights, along what the projector resists.
+    pull = 0.005
+    aims_adapters = True
+
+    def observe(
+        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
+    ) -> dict[str, Any]:
+        """For each layer, the moment of its inputs and its mean Fisher information."""
+        moments = survey.moments(layers, None, [layer.name for layer in layers])
+        fisher = mean_fisher(survey, layers)
+        return {key: (own.inputs, fisher[layer_of(key)]) for key, own in moments.items()}
+
+    def remember(self, memory: Memory, seen: tuple[Moment, float]) -> Memory:
+        inputs, fisher = seen
+        cost = self.protected(memory) if memory else Subspace.empty(inputs.width)
+        if fisher and inputs.total:
+            unit = fisher * inputs.width / inputs.total
+            summed = Subspace(cost.basis, cost.energy / unit).accumulated(inputs)
+            cost = Subspace(summed.basis, summed.energy * unit)
+        # No direction is closed, so none needs float64.
+        return Subspace(cost.basis.float(), cost.energy).entries(PROTECTED)
+
+    def protected(self, memory: Memory) -> Subspace:
+        """The eigenvectors and eigenvalues of C."""
+        cost = Subspace.read(memory, PROTECTED)
+        return Subspace(cost.basis.double(), cost.energy)
+
+    def projector(self, memory: Memory) -> Projector:
+        cost = self.protected(memory)
+        return Projector(cost.basis, 1 - 1 / (1 + self.stiffness * cost.energy))
+
+    def rules(self, constraints: list[Constraint], origin: Origin) -> Rules:
+        """The projector acts on the gradient and again on the step, under any optimizer."""
+        pulls = [_Pull(c, self.pull, origin).add for c in constraints if not c.is_hard]
+        return Rules(on_gradient=constraints, additions=[*pulls], on_step=constraints)
+
+    def protected_size(self, memory: Memory) -> int:
+        """The sum of the strengths."""
+        strength = self.projector(memory).strength
+        return 0 if strength is None else round(float(strength.sum()))
+
+
+class _Pull:
+    """Keeps many slowed steps from adding up. It changes slowly, so it is renewed now and then."""
+
+    def __init__(self, constraint: Constraint, rate: float, origin: Origin) -> None:
+        self._constraint, self._rate, self._steps = constraint, rate, 0
+        self._origins = [origin(parameter) for parameter in constraint.parameters]
+
+    def add(self) -> None:
+        self._steps, parameters = self._steps + 1, self._constraint.parameters
+        if self._steps == 1 or self._steps % _STEPS_PER_PULL == 0:
+            changes = [now - then for now, then in zip(parameters, self._origins, strict=True)]
+            self._constraint.project_(allowed := [change.clone() for change in changes])
+            self._resisted = [whole - part for whole, part in zip(changes, allowed, strict=True)]
+        for parameter, resisted in zip(parameters, self._resisted, strict=True):
+            if parameter.grad is not None:
+                parameter.grad.add_(resisted, alpha=self._rate)
 
 
 @METHODS.register("soft-dgp")
@@ -40,8 +107,6 @@ class SoftDGPPlugin(ProjectionPlugin):
     """
 
     name = "soft-dgp"
-    acts_twice = aims_adapters = True
-    pull = 0.005
 
     def __init__(
         self,
@@ -52,41 +117,8 @@ class SoftDGPPlugin(ProjectionPlugin):
         freeze: Patterns = (),
         seed: int = 0,
     ) -> None:
-        super().__init__(n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
-        self.stiffness = options.positive("stiffness", stiffness)
-
-    def learn(
-        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
-    ) -> dict[str, Memory]:
-        moments = survey.moments(layers, None, [layer.name for layer in layers])
-        fisher, memories = mean_fisher(survey, layers), state.memories_by_key(layers)
-        for key in list(moments):
-            inputs = moments.pop(key).inputs
-            memories[key] = self._added(memories.get(key, {}), inputs, fisher[layer_of(key)])
-        return memories
-
-    def _added(self, memory: Memory, inputs: Moment, fisher: float) -> Memory:
-        cost = self.protected(memory) if memory else Subspace.empty(inputs.width)
-        if fisher and inputs.total:
-            unit = fisher * inputs.width / inputs.total
-            summed = Subspace(cost.basis, cost.energy / unit).accumulated(inputs)
-            cost = Subspace(summed.basis, summed.energy * unit)
-        # No direction is closed, so none needs float64.
-        return Subspace(cost.basis.float(), cost.energy).entries(POOL)
-
-    def protected(self, memory: Memory) -> Subspace:
-        """The eigenvectors and eigenvalues of C."""
-        cost = Subspace.read(memory, POOL)
-        return Subspace(cost.basis.double(), cost.energy)
-
-    def projector(self, memory: Memory) -> Projector:
-        cost = self.protected(memory)
-        return Projector(cost.basis, 1 - 1 / (1 + self.stiffness * cost.energy))
-
-    def protected_size(self, memory: Memory) -> int:
-        """The sum of the strengths."""
-        strength = self.projector(memory).strength
-        return 0 if strength is None else round(float(strength.sum()))
+        method = SoftDGP(options.positive("stiffness", stiffness))
+        super().__init__(method, n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
 
 
 def mean_fisher(survey: Survey, layers: Sequence[LinearMap]) -> dict[str, float]:

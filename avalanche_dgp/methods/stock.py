@@ -5,12 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from avalanche.training import ER_ACE, JointTraining
+from avalanche.training import DER, ER_ACE, JointTraining
 from avalanche.training import plugins as stock
 
 from avalanche_dgp.errors import OptionError
-from avalanche_dgp.integration.repairs.dense_gradients import DenseGradientsPlugin
-from avalanche_dgp.integration.repairs.der import DER
 from avalanche_dgp.integration.repairs.gem import GEMPlugin
 from avalanche_dgp.integration.repairs.penalty_scope import SharedLayersOnly
 from avalanche_dgp.integration.repairs.synaptic_intelligence import RepairedSIPlugin
@@ -55,7 +53,7 @@ def gem(config: Any, *, patterns_per_experience: int, memory_strength: float) ->
     if "gem" in config.sections and importlib.util.find_spec("quadprog") is None:
         raise OptionError('GEM needs the solver quadprog. Install it with pip install ".[gem]".')
     patterns = whole("patterns_per_experience", patterns_per_experience)
-    return [DenseGradientsPlugin(), GEMPlugin(patterns, number("memory_strength", memory_strength))]
+    return [GEMPlugin(patterns, number("memory_strength", memory_strength))]
 
 
 @METHODS.register("agem")
@@ -64,7 +62,7 @@ def agem(config: Any, *, patterns_per_experience: int, sample_size: int) -> list
     if sample_size < config.n_tasks and "agem" in config.sections:
         raise OptionError("sample_size must be at least n_tasks, one for each task.")
     patterns = whole("patterns_per_experience", patterns_per_experience)
-    return [DenseGradientsPlugin(), stock.AGEMPlugin(patterns, sample_size)]
+    return [stock.AGEMPlugin(patterns, sample_size)]
 
 
 @METHODS.register("replay")

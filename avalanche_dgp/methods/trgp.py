@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,17 +17,18 @@ from avalanche_dgp.integration import online
 from avalanche_dgp.integration.adapter import ModelCall, loss_of
 from avalanche_dgp.integration.batches import random_subset
 from avalanche_dgp.integration.ddp import replace_model
-from avalanche_dgp.integration.plugin import Strategy
 from avalanche_dgp.integration.structure import base_model, local_model
 from avalanche_dgp.layers.linear_map import LinearMap
+from avalanche_dgp.methods.dgp import DGPPlugin
 from avalanche_dgp.methods.gpm import GPMPlugin
 from avalanche_dgp.models.task_routing import MethodWrapper
-from avalanche_dgp.projection.extension import ExtensionPlugin
-from avalanche_dgp.projection.method import Observation
+from avalanche_dgp.projection.method import Observation, Wrapper
+from avalanche_dgp.projection.plugin import ProjectionPlugin
 from avalanche_dgp.projection.state import Memory, ProjectionState
 from avalanche_dgp.projection.survey import Survey
+from avalanche_dgp.projection.wrapping import WrappingPlugin
 from avalanche_dgp.registry import METHODS
-from avalanche_dgp.runtime import options
+from avalanche_dgp.runtime import options, shortcuts
 from avalanche_dgp.runtime.distributed import from_main_rank
 from avalanche_dgp.runtime.modes import also_when_recomputed
 from avalanche_dgp.runtime.patching import patched
@@ -34,58 +36,29 @@ from avalanche_dgp.runtime.patching import patched
 _TASK_BASIS = "task_basis."
 
 
-@METHODS.register("trgp", "dgp+trgp")
-class TRGPPlugin(ExtensionPlugin):
-    """Lets each task rescale the frozen weights inside the subspaces of related old tasks.
-
-    The scales belong to the task, so `strategy.model` becomes a `TrustRegionModel`: predict and
-    attack with `strategy.model(x, task_label)`.
-
-    Args:
-        trust_threshold: an old task is related if its subspace holds this share of the norm of
-            the new task's gradient.
-        max_regions: the most old tasks to use per layer.
-        trust_samples: that gradient is of one batch of this many samples, or of the strategy's
-            batch size if that is larger.
-    """
-
-    suffix, accepted_bases = "trgp", (GPMPlugin,)
-    base: GPMPlugin
-    trust_samples = 64  # for a plugin that was pickled without it
-
-    def __init__(
-        self,
-        base: GPMPlugin | None = None,
-        *,
-        trust_threshold: float = 0.5,
-        max_regions: int = 2,
-        trust_samples: int = 64,
-        **gpm_options: Any,
-    ) -> None:
-        super().__init__(base, **gpm_options)
-        self.trust_threshold = options.number("trust_threshold", trust_threshold, high=1)
-        self.max_regions = options.whole("max_regions", max_regions, low=0)
-        self.trust_samples = options.whole("trust_samples", trust_samples)
+@dataclass
+class TRGP(Wrapper):
+    trust_threshold: float
+    max_regions: int
+    trust_samples: int
 
     def remember(self, memory: Memory, seen: Observation) -> Memory:
-        """The task's own basis is the part of the pool, old or new, that matters most to it."""
+        """The task's own basis is the part of the subspace, old or new, that matters most to it."""
         updated = self.base.remember(memory, seen)
-        pool = self.protected(updated).basis
-        chosen = torch.zeros(pool.shape[1], dtype=torch.bool)
-        for moment, share in self.base.demands(seen):
-            energy, total = moment.along(pool), moment.total
+        whole = self.protected(updated).basis
+        chosen = torch.zeros(whole.shape[1], dtype=torch.bool)
+        for moment, share in self.demands(seen):
+            energy, total = moment.along(whole), moment.total
             strongest = strongest_indices(energy, share * total)
             chosen[strongest[energy[strongest] > ROUND_OFF * total]] = True
         older = {key: basis for key, basis in memory.items() if key.startswith(_TASK_BASIS)}
-        return {**older, **updated, f"{_TASK_BASIS}{seen.task_index}": pool[:, chosen].float()}
+        return {**older, **updated, f"{_TASK_BASIS}{seen.task_index}": whole[:, chosen].float()}
 
     def wrap(self, model: nn.Module) -> "TrustRegionModel":
         return model if isinstance(model, TrustRegionModel) else TrustRegionModel(model)
 
-    def start_task(
-        self, strategy: Strategy, layers: list[LinearMap], state: ProjectionState
-    ) -> None:
-        super().start_task(strategy, layers, state)
+    def prepare(self, survey: Survey, layers: list[LinearMap], state: ProjectionState) -> None:
+        strategy = survey.strategy
         labels = online.task_labels(strategy.experience)
         if len(labels) != 1 or labels & set(state.task_labels):
             raise IncompatibleError(
@@ -100,7 +73,7 @@ class TRGPPlugin(ExtensionPlugin):
         layers = [layer for layer in plain if layer.name in state.memories]
         if layers and not model.regions_of(task):
             names = {parameter: name for name, parameter in model.model.named_parameters()}
-            chosen = from_main_rank(self._related_tasks(strategy, layers, state))
+            chosen = from_main_rank(self._related_tasks(survey, layers, state))
             for layer in layers:
                 for key in chosen.get(layer.name, []):
                     basis = state.memories[layer.name][key].to(layer.weight, copy=True)
@@ -112,9 +85,9 @@ class TRGPPlugin(ExtensionPlugin):
         replace_model(strategy, model)
 
     def _related_tasks(
-        self, strategy: Strategy, layers: list[LinearMap], state: ProjectionState
+        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
     ) -> dict[str, list[str]]:
-        dataset, seed = strategy.experience.dataset, ("trust", self.seed, state.tasks_seen)
+        strategy, dataset, seed = survey.strategy, survey.samples, ("trust", *survey.seed)
         size = max(self.trust_samples, strategy.train_mb_size)
         indices = random_subset(len(dataset), size, *seed)
         survey = Survey(strategy, dataset, indices, seed)
@@ -140,6 +113,41 @@ class TRGPPlugin(ExtensionPlugin):
         needed = self.trust_threshold * float(gradient.norm())
         related = [key for key, overlap in overlaps.items() if overlap > needed]
         return sorted(related, key=lambda key: -overlaps[key])[: self.max_regions]
+
+
+@METHODS.register("trgp", "dgp+trgp")
+class TRGPPlugin(WrappingPlugin):
+    """Lets each task rescale the frozen weights inside the subspaces of related old tasks.
+
+    The scales belong to the task, so `strategy.model` becomes a `TrustRegionModel`: predict and
+    attack with `strategy.model(x, task_label)`.
+
+    Args:
+        trust_threshold: an old task is related if its subspace holds this share of the norm of
+            the new task's gradient.
+        max_regions: the most old tasks to use per layer.
+        trust_samples: that gradient is of one batch of this many samples, or of the strategy's
+            batch size if that is larger.
+    """
+
+    suffix, accepted_bases = "trgp", (GPMPlugin, DGPPlugin)
+
+    def __init__(
+        self,
+        base: ProjectionPlugin | None = None,
+        *,
+        trust_threshold: float = 0.5,
+        max_regions: int = 2,
+        trust_samples: int = 64,
+        **gpm_options: Any,
+    ) -> None:
+        wrapper = partial(
+            TRGP,
+            trust_threshold=options.number("trust_threshold", trust_threshold, high=1),
+            max_regions=options.whole("max_regions", max_regions, low=0),
+            trust_samples=options.whole("trust_samples", trust_samples),
+        )
+        super().__init__(wrapper, base, gpm_options)
 
 
 class TrustRegion(nn.Module):
@@ -189,17 +197,20 @@ class TrustRegionModel(MethodWrapper):
     def _stand_ins(self, regions: list[TrustRegion]) -> list[tuple[Any, str, Any]]:
         owner = self.model.get_submodule(regions[0].parameter_names[0].rpartition(".")[0])
         if type(owner) is nn.Linear:
-            return [(owner, "forward", partial(self._scaled_linear, owner, regions))]
+            return [(owner, "forward", partial(self._scaled_linear, owner, owner.forward, regions))]
         return self._scaled_weights(regions)
 
-    def _scaled_linear(self, layer: nn.Linear, regions: list[TrustRegion], input: Tensor) -> Tensor:
-        if torch.compiler.is_exporting() or input.shape[:-1].numel() >= layer.out_features:
+    def _scaled_linear(
+        self, layer: nn.Linear, usual: Any, regions: list[TrustRegion], input: Tensor
+    ) -> Tensor:
+        is_thin = not torch.compiler.is_exporting() and input.shape[:-1].numel() < len(layer.weight)
+        if not (is_thin and shortcuts.take("scaled inputs")):
             with _all_patched(self._scaled_weights(regions)):
                 return F.linear(input, layer.weight, layer.bias)
         scales_bias = len(regions[0].parameter_names) == 2
         rows = F.pad(input, (0, 1), value=1.0) if scales_bias else input
         change: Any = sum(region.of_rows(rows) for region in regions)
-        output = F.linear(input + change[..., : layer.in_features], layer.weight, layer.bias)
+        output = usual(input + change[..., : layer.in_features])
         return output + change[..., -1:] * layer.bias if scales_bias else output
 
     def _scaled_weights(self, regions: list[TrustRegion]) -> list[tuple[Any, str, Any]]:

@@ -1,30 +1,21 @@
 """Adversarial accuracy as an Avalanche metric."""
 
-import warnings
-from collections.abc import Set
-
 import torch
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.evaluation.metric_utils import get_metric_name, stream_type
 
 from avalanche_dgp.attacks.base import PerChannel, check_input, in_pixels
-from avalanche_dgp.core.transfer import average_accuracy, backward_transfer
-from avalanche_dgp.errors import IncompatibleError, OptionError, RobustnessWarning
+from avalanche_dgp.core.scores import POOLED, average_accuracy, backward_transfer
+from avalanche_dgp.errors import IncompatibleError, OptionError
 from avalanche_dgp.integration import online
 from avalanche_dgp.integration.adapter import ActiveLogits, logits_of, predicting
 from avalanche_dgp.integration.batches import current_batch, first_samples
 from avalanche_dgp.integration.plugin import Strategy, class_names
 from avalanche_dgp.integration.structure import local_model
-from avalanche_dgp.metrics.robustness import (
-    CERTIFIED,
-    CLEAN,
-    Attacks,
-    Count,
-    is_worst,
-    measure_robustness,
-    named_attacks,
-)
+from avalanche_dgp.metrics.masking import require_running_statistics
+from avalanche_dgp.metrics.robustness import Attacks, Count, measure_robustness, named_attacks
+from avalanche_dgp.metrics.scoring import CERTIFIED, CLEAN
 from avalanche_dgp.models.per_task import PerTask
 from avalanche_dgp.projection.plugin import ProjectionPlugin
 from avalanche_dgp.runtime import options
@@ -37,8 +28,6 @@ StreamCounts = dict[int, dict[str, Count]]
 
 class AdversarialAccuracy(PluginMetric[dict[str, float]]):
     """See `adversarial_accuracy_metrics`."""
-
-    _learnt_before: Set[int] = frozenset()
 
     def __init__(
         self,
@@ -58,6 +47,7 @@ class AdversarialAccuracy(PluginMetric[dict[str, float]]):
         self.seed = options.whole("seed", seed, low=0)
         self.batch_size = options.whole("batch_size", batch_size)
         self._trained: list[int] = []
+        self._learnt_before: int | None = None
         self._when_learnt: dict[str, StreamCounts] = {}
         self._current: dict[str, StreamCounts] = {}
         self._this_eval: dict[str, StreamCounts] = {}
@@ -74,7 +64,8 @@ class AdversarialAccuracy(PluginMetric[dict[str, float]]):
         return _pooled([row for stream in self._this_eval.values() for row in stream.values()])
 
     def before_training(self, strategy: Strategy) -> None:
-        self._learnt_before = set() if self._trained else _experiences_learnt(strategy)
+        require_running_statistics(strategy.model)
+        self._learnt_before = _experiences_learnt(strategy)
 
     def before_training_exp(self, strategy: Strategy) -> None:
         if not self._trained:  # a wrong input range should not wait for the first evaluation
@@ -85,7 +76,9 @@ class AdversarialAccuracy(PluginMetric[dict[str, float]]):
         joint = "JointTraining" in class_names([strategy])
         for experience in strategy._experiences if joint else [strategy.experience]:
             index = online.position_in_stream(experience)
-            self._count_earlier(index)
+            if not self._trained:  # the model may have been loaded, and its old tasks count too
+                known = self._learnt_before
+                self._trained = list(range(index if known is None else known))
             self._trained = [*(i for i in self._trained if i != index), index]
 
     def after_training_iteration(self, strategy: Strategy) -> None:
@@ -102,7 +95,7 @@ class AdversarialAccuracy(PluginMetric[dict[str, float]]):
         last = strategy.evaluator.last_metric_results
         for key in [key for key in last if key.startswith(("Adv_ACC/", "Adv_BWT/"))]:
             name = key.split("/")[1].removesuffix(CERTIFIED)
-            if (name in (CLEAN, *self.attacks) or is_worst(name)) and not self._current:
+            if name in (CLEAN, *self.attacks, *POOLED) and not self._current:
                 del last[key]
 
     def before_eval_exp(self, strategy: Strategy) -> None:
@@ -166,20 +159,6 @@ class AdversarialAccuracy(PluginMetric[dict[str, float]]):
             for stream, rows in state["when_learnt"].items()
         }
 
-    def _count_earlier(self, index: int) -> None:
-        """A model may have been loaded, and then its old tasks belong in the mean too."""
-        counts, self._learnt_before = self._learnt_before, set()
-        if index in counts:
-            self._trained = list(range(index))
-        elif counts:
-            warnings.warn(
-                f"The model has learnt {max(counts)} experience(s) already, and training goes on "
-                f"at experience {index}, so it is unknown which they were. Adv_ACC and Adv_BWT "
-                "leave them out: read them in Adv_Acc_Exp, or resume with load_checkpoint.",
-                RobustnessWarning,
-                stacklevel=2,
-            )
-
     def _accuracies(
         self, record: dict[str, StreamCounts], stream: str, name: str
     ) -> list[float | None]:
@@ -196,7 +175,7 @@ def adversarial_accuracy_metrics(
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
 ) -> list[PluginMetric]:
-    """Accuracy under each attack, under none ("clean") and under the "worst" of them.
+    """Accuracy under each attack, under none, and under all, as `measure_robustness` names them.
 
     Reports `Adv_Acc_Exp/NAME/...` and `Adv_Acc_Stream/NAME/...`, and over the experiences trained
     so far `Adv_ACC/NAME/...` and `Adv_BWT/NAME/...`. All are fractions, as in Avalanche. BWT needs
@@ -214,11 +193,14 @@ def adversarial_accuracy_metrics(
     ]
 
 
-def _experiences_learnt(strategy: Strategy) -> set[int]:
-    """Their number, by each part that keeps count."""
-    counts = {p.state.tasks_seen for p in strategy.plugins if isinstance(p, ProjectionPlugin)}
-    counts |= {len(m.tasks) for m in strategy.model.modules() if isinstance(m, PerTask)}
-    return counts - {0}
+def _experiences_learnt(strategy: Strategy) -> int | None:
+    """Their number, if the model or a plugin keeps count."""
+    layers = [m for m in strategy.model.modules() if isinstance(m, PerTask)]
+    plugins = [p for p in strategy.plugins if isinstance(p, ProjectionPlugin)]
+    counts = [len(m.tasks) for m in layers] + [p.state.tasks_seen for p in plugins]
+    if any(counts):
+        return max(counts)
+    return 0 if layers else None
 
 
 def _pooled(rows: list[dict[str, Count]]) -> dict[str, float]:

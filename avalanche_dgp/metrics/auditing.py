@@ -1,6 +1,5 @@
 """The checklist of Carlini et al. (2019), "On Evaluating Adversarial Robustness"."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +9,11 @@ from torch import Tensor
 
 from avalanche_dgp.attacks import FGSM, PGD, Attack, Square, Transfer
 from avalanche_dgp.attacks.base import Forward, PerChannel, in_pixels
-from avalanche_dgp.errors import DataError, RobustnessWarning
+from avalanche_dgp.errors import DataError
 from avalanche_dgp.integration.batches import task_batches
 from avalanche_dgp.integration.structure import local_model
 from avalanche_dgp.metrics.audit_report import Audit, Example, Verdict
-from avalanche_dgp.metrics.robustness import CLEAN, withstood
+from avalanche_dgp.metrics.scoring import CLEAN, Scorer
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.randomness import derive_seed
 
@@ -77,29 +76,26 @@ def audit(
         attacks[name] = PGD(eps=budget, steps=steps, seed=seed, **common)
     attacks = {name: in_pixels(attack, mean, std) for name, attack in attacks.items()}
     share = None if n_samples is None else -(-n_samples // len(datasets))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RobustnessWarning)
-        parts = [
-            withstood(model, own, attacks, share, derive_seed(seed, place), 256)
-            for place, own in enumerate(datasets)
-        ]
-    right = {name: torch.cat([masks[name] for _, masks in parts]) for name in (CLEAN, *attacks)}
-    doubts = dict.fromkeys(str(w.message) for w in caught if w.category is RobustnessWarning)
+    scorers = [Scorer(model, own, derive_seed(seed, i), 256) for i, own in enumerate(datasets)]
+    names = CLEAN, *attacks
+    parts = [each.withstood(attacks, dict.fromkeys(names, each.first(share))) for each in scorers]
+    right = {name: torch.cat([masks[name] for masks in parts]) for name in names}
+    faults = sorted({fault for scorer in scorers for fault in scorer.faults})
     curve = {0.0: CLEAN, eps: "pgd"} | {budget: name for name, budget in budgets.items()}
     at_eps = [right[name] for name in ("fgsm", "pgd", "pgd-long", "square", "transfer")]
     right["worst"] = torch.stack(at_eps).all(0)
     return Audit(
         eps=eps,
         norm=shown.norm,
-        verdicts=list(_verdicts(right, " ".join(doubts))),
-        samples=[(place, index) for place, (order, _) in enumerate(parts) for index in order],
+        verdicts=list(_verdicts(right, " and ".join(faults))),
+        samples=[(i, index) for i, each in enumerate(scorers) for index in each.order[:share]],
         right=right,
         curve={budget: float(right[curve[budget]].double().mean()) for budget in sorted(curve)},
         examples=shown.examples,
     )
 
 
-def _verdicts(right: dict[str, Tensor], doubts: str) -> Iterator[Verdict]:
+def _verdicts(right: dict[str, Tensor], fault: str) -> Iterator[Verdict]:
     total = len(right[CLEAN])
     allowed = max(2, int(_TOLERANCE * total))
 
@@ -114,7 +110,8 @@ def _verdicts(right: dict[str, Tensor], doubts: str) -> Iterator[Verdict]:
         yield verdict(check, missed, f"fall to {other} but not to {' or '.join(white_box)}", remedy)
     what = "withstand PGD that may change the whole input"
     yield verdict("A large budget reaches zero", right["unbounded"], what, _SUSPECT)
-    yield Verdict("The gradient points uphill", not doubts, doubts or "No probe found otherwise.")
+    detail = f"No: {fault}. {_SUSPECT}" if fault else "No sample showed otherwise."
+    yield Verdict("The gradient points uphill", not fault, detail)
 
 
 @dataclass(frozen=True, kw_only=True)

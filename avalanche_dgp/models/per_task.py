@@ -1,15 +1,13 @@
 """One copy of a layer for each task."""
 
 import copy
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from avalanche.models import IncrementalClassifier, avalanche_forward
-from avalanche.training.templates import BaseTemplate
 from torch import Tensor, nn
 
 from avalanche_dgp.errors import IncompatibleError, OptionError
@@ -37,6 +35,7 @@ class PerTask(TaskRouted):
         self.copies = nn.ModuleList([layer])
         self.tasks: list[int] = []
         self.ambient_task: TaskLabels = None
+        self._under_test: set[int] = set()
 
     @property
     def weight(self) -> Any:
@@ -54,10 +53,17 @@ class PerTask(TaskRouted):
     def adaptation(self, experience: Any) -> None:
         if not hasattr(experience, "task_labels"):
             raise missing_labels_error(self)
-        if self.training:
-            for task in sorted({int(label) for label in experience.task_labels}):
-                self.add_task(task)
-                self.known_train_tasks_labels.add(task)
+        tasks = {int(label) for label in experience.task_labels}
+        if not self.training:
+            self._under_test = tasks
+        for task in sorted(tasks) if self.training else ():
+            self.add_task(task)
+            self.known_train_tasks_labels.add(task)
+
+    def train(self, mode: bool = True) -> Self:
+        """A strategy ends its evaluation by putting each module's mode back."""
+        self._under_test = set()
+        return super().train(mode)
 
     def forward(self, x: Tensor, task_labels: TaskLabels = -1) -> Tensor:
         return super().forward(x, task_labels if self.ambient_task is None else self.ambient_task)
@@ -68,7 +74,7 @@ class PerTask(TaskRouted):
     def layer_of(self, task: int) -> nn.Module:
         if task in self.tasks:
             return self.copies[self.tasks.index(task)]
-        if self.tasks and (self.training or not _is_inside_a_strategy()):
+        if self.tasks and task not in self._under_test:
             raise IncompatibleError(
                 f"PerTask has no layer for task {task}: it was trained on the tasks {self.tasks}. "
                 "Give one of those. Strategies add a new one by themselves; in a loop of your own, "
@@ -79,7 +85,6 @@ class PerTask(TaskRouted):
     def _new_copy(self) -> nn.Module:
         layer = copy.deepcopy(self.copies[-1])
         for module in layer.modules():
-            vars(module).pop("train", None)  # by which the last task's statistics are held
             if self.init == "fresh" and (reset := _reset_method(module)):
                 reset()
         return layer.train(self.training)
@@ -192,12 +197,6 @@ def with_growing_head(model: nn.Module) -> nn.Module:
     head = IncrementalClassifier(last.module.in_features, last.module.out_features)
     model.set_submodule(last.name, head)
     return model
-
-
-def _is_inside_a_strategy() -> bool:
-    """Avalanche tells a model when an evaluation starts, but not when it ends."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return BaseTemplate.__module__ in callers
 
 
 def _reset_method(module: nn.Module) -> Any:

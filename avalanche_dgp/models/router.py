@@ -1,6 +1,7 @@
 """Picks a model's per-task parts from the input alone, by the nearest class mean."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,6 +49,22 @@ class TaskRouter(DynamicModule):
         """Within it every input takes this route."""
         return patched(self, "pinned_route", route)
 
+    @property
+    def chooses_routes(self) -> bool:
+        return self.pinned_route is None and self.n_routes > 0
+
+    @contextmanager
+    def new_route(self, means: Tensor) -> Iterator[None]:
+        """Add a route, and pin it while it is trained. An error takes it away again."""
+        before = self.means, self.routes, self.n_routes
+        try:
+            self.add_route(means)
+            with self.pinned(self.n_routes - 1):
+                yield
+        except BaseException:
+            self.means, self.routes, self.n_routes = before
+            raise
+
     def add_route(self, means: Tensor) -> None:
         means = means.flatten(1).to(self.means)
         self.means = torch.cat([self.means, means]) if self.n_routes else means
@@ -63,15 +80,15 @@ class TaskRouter(DynamicModule):
             avalanche_model_adaptation(self.model, relabelled)
 
     def route(self, x: Tensor) -> Tensor:
-        return self.routes[self._scores(x.flatten(1)).argmax(1)]
+        return self.routes[self._scores(x).argmax(1)]
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.pinned_route is not None:
-            return self._padded([self.model(x, self.pinned_route)])[0]
-        if not self.n_routes:
+        if self.training and not self.n_routes:
             raise IncompatibleError(
                 "TaskRouter has no route yet. Train it with TaskRouterPlugin() in the strategy."
             )
+        if not self.chooses_routes:
+            return self._padded([self.model(x, self.pinned_route or 0)])[0]
         if torch.compiler.is_exporting():  # whose graph cannot depend on the data
             every = torch.stack(self._padded([self.model(x, r) for r in range(self.n_routes)]))
             return every[self.route(x), torch.arange(x.shape[0], device=x.device)]
@@ -94,7 +111,7 @@ class TaskRouter(DynamicModule):
         over mean r is the margin at the centre less the dual norm of (w_s − w_r) · radius.
         """
         means, radius = self.means.double(), radius.flatten(1).double()
-        scores = self._scores(centre.flatten(1).double())
+        scores = self._scores(centre)
         rivals = scores.topk(min(_RIVALS, len(means))).indices
         is_open = torch.ones_like(scores, dtype=torch.bool)
         for rival in rivals.unique():
@@ -104,10 +121,10 @@ class TaskRouter(DynamicModule):
             is_open[own] &= scores[own][:, rival, None] - scores[own] <= slack
         return torch.stack([is_open[:, self.routes == r].any(1) for r in range(self.n_routes)], 1)
 
-    def _scores(self, rows: Tensor) -> Tensor:
-        with torch.autocast(rows.device.type, enabled=False):
-            means = self.means.to(rows.dtype)
-            return rows @ means.T - means.square().sum(1) / 2
+    def _scores(self, x: Tensor) -> Tensor:
+        """In float64 whatever the model's precision, or a certified route could flip."""
+        means = self.means.double()
+        return x.flatten(1).double() @ means.T - means.square().sum(1) / 2
 
     def _padded(self, outputs: list[Any]) -> list[Tensor]:
         logits = [getattr(output, "logits", output) for output in outputs]

@@ -7,27 +7,28 @@ no step needs projecting.
 import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from avalanche_dgp.layers.adapters import Adapter
+from avalanche_dgp.projection.method import Method
+from avalanche_dgp.projection.state import ProjectionState
 from avalanche_dgp.projection.survey import Survey
 
-if TYPE_CHECKING:
-    from avalanche_dgp.projection.plugin import ProjectionPlugin
 
-
-def aim(plugin: "ProjectionPlugin", survey: Survey, adapters: Sequence[Adapter]) -> None:
+def aim(
+    method: Method, state: ProjectionState, survey: Survey, adapters: Sequence[Adapter]
+) -> None:
     """Point each at the new task's strongest input directions that the memory leaves free."""
     moments = survey.moments(adapters, None, [adapter.name for adapter in adapters])
     for adapter in adapters:
         adapter.merge()
         survey.strategy.optimizer.state.pop(adapter.up, None)  # it was for other directions
         free = torch.eye(adapter.width, dtype=torch.float64)
-        if memory := plugin.state.memories.get(adapter.name):
-            free = plugin.projector(memory).matrix()
+        if memory := state.memories.get(adapter.name):
+            free = method.projector(memory).matrix()
         rows = torch.zeros(adapter.down.shape, dtype=torch.float64)
         if adapter.name in moments:
             directions, energy = moments.pop(adapter.name).inputs.leading()

@@ -1,17 +1,40 @@
-"""Warnings about less protection, or less room, than a user would expect. Each is given once."""
+"""What the user is told: why a strategy is refused, and where there is less room than expected."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 
 from torch import nn
 
 from avalanche_dgp.errors import ProjectionWarning
 from avalanche_dgp.layers.linear_map import end_candidates
 from avalanche_dgp.layers.roles import Plan
+from avalanche_dgp.projection.method import Method
+from avalanche_dgp.projection.state import ProjectionState
 from avalanche_dgp.projection.survey import Usage
+from avalanche_dgp.runtime.options import LayerShares
+
+REFUSED_STRATEGIES = {
+    "GDumbPlugin": "GDumb trains a new model for each experience, so nothing old is left to keep",
+    "FromScratchTrainingPlugin": "FromScratchTraining resets the weights before each experience",
+    "CWRStarPlugin": "CWR* rewrites the head outside of training steps",
+    "AR1": "AR1 rewrites the head outside of training steps, as CWR* does",
+    "PackNetPlugin": "PackNet prunes weights outside of training steps",
+    "StreamingLDA": "StreamingLDA has no gradients to project",
+    "BiCPlugin": "BiC rescales the outputs with a layer that is not part of the model",
+    "JointTraining": "JointTraining learns all tasks at once, so there is no later step to project",
+    "ExpertGateStrategy": "ExpertGate trains a separate model for each task",
+    "LearningToPrompt": "LearningToPrompt feeds its model features that the plugin cannot supply",
+}
+_NO_ROOM = (
+    "No room is left in {}: every direction in use is protected, so later tasks cannot change "
+    "these layers. Lower the thresholds, or widen the layers."
+)
 
 
 class Advice:
+    """Gives each warning once."""
+
     def __init__(self) -> None:
         self._given: set[tuple[str, str]] = set()
 
@@ -69,72 +92,41 @@ class Advice:
                 "classes is left free."
             )
 
-    def hidden_boundaries(self) -> None:
-        if self._new("boundaries", [""]):
-            _warn(
-                "This online stream hides its task boundaries. A task is protected only once the "
-                "task labels change or train() returns. Call train() once per task, or pass "
-                "access_task_boundaries=True."
-            )
-
-    def changed_weights(self, layers: list[str]) -> None:
-        if layers:
-            _warn(
-                f"The weights of {', '.join(layers[:5])} are not those that the last task ended "
-                "with. The plugin protects the present weights, so old tasks may be forgotten "
-                "already. After loading a plugin's state, load the model's state as well."
-            )
-
-    def moved(self, names: list[str], *, taken_back: bool) -> None:
-        if names := self._new(f"moved {taken_back}", names):
-            listed = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "")
-            outcome = (
-                "during the experience. The change was taken back, which may cost the new task "
-                "some accuracy"
-                if taken_back
-                else "after the experience, so old tasks have lost protection"
-            )
-            _warn(
-                f"Old tasks depend on {listed}, which moved {outcome}. Look for a plugin, a hook "
-                "or a forward pass that writes to them, or let them move by exclude=."
-            )
-
-    def low_precision(self, plan: Plan) -> None:
-        kinds = {
-            str(layer.weight.dtype) for layer in plan.layers if layer.weight.element_size() < 4
-        }
-        if kinds and self._new("precision", [""]):
-            _warn(
-                f"The model has weights in {', '.join(sorted(kinds))}. Rounding a step to "
-                "so few bits leaks into the protected directions, and old outputs drift by up to "
-                "several percent. Keep the weights in float32, and use torch.autocast."
-            )
-
-    def idle_options(self, keys: list[str]) -> None:
-        if keys := self._new("idle", keys):
+    def idle_options(self, shares: Iterable[LayerShares], plan: Plan) -> None:
+        names = [layer.name for layer in plan.layers]
+        if keys := self._new("idle", [key for own in shares for key in own.idle_keys(names)]):
             _warn(
                 f"{', '.join(keys)} can have no effect. A threshold belongs to a projected layer "
                 "as a whole, and the longest key that fits is used. Name a layer that summary() "
                 "shows as projected, or remove the key."
             )
 
-    def no_room(self, full: Iterable[str]) -> None:
-        if names := self._new("no room", full):
-            _warn(
-                f"No room is left in {', '.join(names)}: every direction in use is protected, so "
-                "later tasks cannot change these layers. Lower the thresholds, or widen the layers."
-            )
-
-    def remarks(self, by_layer: Mapping[str, str | None]) -> None:
-        """What a method has to say, with the layers that share a remark listed together."""
-        for remark in sorted({remark for remark in by_layer.values() if remark}):
-            if names := self._new(remark, [n for n, own in by_layer.items() if own == remark]):
-                _warn(f"In {', '.join(names)}: {remark}")
+    def memories(self, method: Method, plan: Plan, state: ProjectionState) -> None:
+        by_layer, remarks = state.by_layer(), defaultdict(list)
+        for layer in plan.layers:
+            groups = by_layer.get(layer.name, [])
+            if len(groups) == layer.groups and not any(map(method.has_room, groups)):
+                remarks[_NO_ROOM].append(layer.name)
+            for remark in {method.remark(memory) or "" for memory in groups} - {""}:
+                remarks[remark].append(layer.name)
+        for remark, layers in remarks.items():
+            if names := self._new(remark, layers):
+                _warn(remark.format(", ".join(names)))
 
     def _new(self, topic: str, names: Iterable[str]) -> list[str]:
         new = [name for name in names if (topic, name) not in self._given]
         self._given.update((topic, name) for name in new)
         return new
+
+
+def warn_of_moves(names: list[str]) -> None:
+    if names:
+        listed = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "")
+        _warn(
+            f"Old tasks depend on {listed}, which moved. The change was taken back, which may cost "
+            "the new task some accuracy. Look for a plugin, a hook or a forward pass that writes "
+            "to them, or let them move by exclude=."
+        )
 
 
 def _warn(message: str) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from avalanche_dgp.core.tangents import ConstantWeights
 from avalanche_dgp.errors import IncompatibleError, LayerTooWideError
 from avalanche_dgp.layers.linear_map import LinearMap
 from avalanche_dgp.projection.state import group_key
+from avalanche_dgp.runtime import shortcuts
 from avalanche_dgp.runtime.randomness import generator
 
 Forward = Callable[[Tensor], Any]
@@ -104,7 +105,7 @@ class Collector:
             with warnings.catch_warnings():  # torch's first dual warns about torch's own code
                 warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
                 dual = forward_ad.make_dual(x.clone(), direction.clone())
-            with ConstantWeights():
+            with ConstantWeights() if shortcuts.take("constant weights") else nullcontext():
                 forward(dual)
         return found
 
@@ -133,7 +134,10 @@ class Collector:
         if layer not in self._sums:
             require_memory(layer, rows.shape[-2])
             is_coarse = (
-                layer.name in self._coarse and layer.width >= WIDE and rows.element_size() < 8
+                layer.name in self._coarse
+                and layer.width >= WIDE
+                and rows.element_size() < 8
+                and shortcuts.take("float32 moments")
             )
             new: Any = partial(
                 Moment,

@@ -1,21 +1,24 @@
-"""What a projection method has to say. Everything else is `ProjectionPlugin`'s job."""
+"""A method says what it observes, how that enters the memory, and which step the memory allows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-import torch
+from torch import Tensor, nn
 
-from avalanche_dgp.core.moments import LayerMoments
+from avalanche_dgp.core.moments import LayerMoments, Moment
 from avalanche_dgp.core.projector import CompiledProjector, GroupProjectors, Projector
 from avalanche_dgp.core.subspace import Subspace
-from avalanche_dgp.integration.plugin import Strategy
 from avalanche_dgp.layers.linear_map import LinearMap
-from avalanche_dgp.projection.guard import Constraint, LayerConstraint
+from avalanche_dgp.projection.rules import Constraint, LayerConstraint, Rules
 from avalanche_dgp.projection.state import Memory, ProjectionState, layer_of
 from avalanche_dgp.projection.survey import Survey
-from avalanche_dgp.runtime.options import LayerShares
 
-POOL = "pool"
+# The key under which a memory stores its protected subspace.
+PROTECTED = "pool"
+ExtraLoss = Callable[[], Tensor]
+# A parameter's value when the task began.
+Origin = Callable[[nn.Parameter], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,96 +35,125 @@ class Observation:
 
 
 class Method:
-    """Define `name` and `remember`. The memory's "pool" subspace is then projected out."""
+    """Defining `remember` is enough: later steps then avoid the subspace that it stores."""
 
-    name: str
-    # Which input derivatives to collect, if any.
+    # Which derivatives by the input to observe, if any.
     jacobian: str | None = None
-    # True if the method is defined on the optimizer's step, and leaves the gradient as it is.
-    step_only = False
-    # True if a soft projector acts on the gradient and again on the step, under any optimizer.
-    acts_twice = False
     # True if `projector` says all about a layer, so that a LoRA adapter can be put inside it.
     aims_adapters = False
-    # The rate of a decay towards the task's first weights, along what a soft projector resists.
-    pull = 0.0
 
-    def remember(self, memory: Memory, seen: Observation) -> Memory:
+    def prepare(
+        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
+    ) -> ExtraLoss | None:
+        """Runs before a task's first step. What it returns is added to the loss of each."""
+        return None
+
+    def shares(self, layer: str, task_index: int) -> list[float]:
+        """The share of the energy that matters: of the inputs, and perhaps of their derivatives."""
+        return [1.0]
+
+    def demands(self, seen: Observation) -> list[tuple[Moment, float]]:
+        return list(zip(seen.moments, self.shares(seen.layer, seen.task_index), strict=False))
+
+    def observe(
+        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
+    ) -> dict[str, Any]:
+        """What `remember` gets after a task, for each layer or group."""
+        index = state.tasks_seen
+        coarse = [layer.name for layer in layers if max(self.shares(layer.name, index)) <= 0.999]
+        moments = survey.moments(layers, self.jacobian, coarse)
+        return {key: Observation(layer_of(key), index, own) for key, own in moments.items()}
+
+    def remember(self, memory: Memory, seen: Any) -> Memory:
         """A layer's new memory. The old one, empty at first, must be left unchanged."""
         raise NotImplementedError
 
     def protected(self, memory: Memory) -> Subspace:
-        return Subspace.read(memory, POOL)
+        return Subspace.read(memory, PROTECTED)
 
     def projector(self, memory: Memory) -> Projector:
         return Projector(self.protected(memory).basis)
 
-    def protected_size(self, memory: Memory) -> int:
-        return self.projector(memory).basis.shape[1]
-
-    def has_room(self, memory: Memory) -> bool:
-        projector, pool = self.projector(memory), self.protected(memory)
-        return not (
-            projector.is_hard and projector.basis.shape[1] == pool.size and pool.is_saturated
-        )
-
-    def needs_float64(self, layer: str, task_index: int) -> bool:
-        """False if directions with under a millionth of the energy do not matter."""
-        return True
-
-    def remark(self, memory: Memory) -> str | None:
-        """What the user should be warned of, if a layer has this memory."""
-        return None
-
-    def layer_options(self) -> list[LayerShares]:
-        return [option for option in vars(self).values() if isinstance(option, LayerShares)]
-
-    def check_layers(self, names: Sequence[str]) -> None:
-        """Refuse options that name a layer which the model does not have."""
-        for option in self.layer_options():
-            option.check_names(names)
-
-    def start_task(
-        self, strategy: Strategy, layers: list[LinearMap], state: ProjectionState
-    ) -> None:
-        """Prepare the strategy for a task, before the first step."""
-
-    def learn(
-        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
-    ) -> dict[str, Memory]:
-        """The layers' memories after the task."""
-        coarse = [m.name for m in layers if not self.needs_float64(m.name, state.tasks_seen)]
-        moments = survey.moments(layers, self.jacobian, coarse)
-        memories = state.memories_by_key(layers)
-        for key in list(moments):  # each is let go before the next is decomposed
-            seen = Observation(layer_of(key), state.tasks_seen, moments.pop(key))
-            memories[key] = self.remember(memories.get(key, {}), seen)
-        return memories
-
     def constraints(
         self, layers: list[LinearMap], state: ProjectionState
-    ) -> tuple[list[Constraint], list[torch.nn.Parameter]]:
+    ) -> tuple[list[Constraint], list[nn.Parameter]]:
         """The constraints on these layers, and the parameters that cannot move at all."""
         constraints: list[Constraint] = []
         held = []
         for layer in layers:
             projectors = {g: self.projector(m) for g, m in state.memories_of(layer).items()}
-            rows = state.old_rows.get(layer.name)
-            if rows is not None and len(rows) == len(layer.weight):
-                rows = None
-            like = layer.weight.device, layer.weight.dtype
-            if (
-                rows is None
-                and sum(p.blocks_everything for p in projectors.values()) == layer.groups
-            ):
+            rows, like = state.rows_to_keep(layer.name, layer.weight), layer.weight
+            blocked = sum(projector.blocks_everything for projector in projectors.values())
+            if rows is None and blocked == layer.groups:
                 held += layer.parameters
             elif all(projector.blocks_nothing for projector in projectors.values()):
                 continue
             elif layer.groups == 1:
-                constraints.append(
-                    LayerConstraint(layer, CompiledProjector(projectors[0], *like), rows)
-                )
+                compiled = CompiledProjector(projectors[0], like.device, like.dtype)
+                constraints.append(LayerConstraint(layer, compiled, rows))
             else:
-                compiled = GroupProjectors(projectors, layer.groups, *like)
-                constraints.append(LayerConstraint(layer, compiled))
+                grouped = GroupProjectors(projectors, layer.groups, like.device, like.dtype)
+                constraints.append(LayerConstraint(layer, grouped))
         return constraints, held
+
+    def rules(self, constraints: list[Constraint], origin: Origin) -> Rules:
+        """A hard projector P acts on the gradient g as well as on the step: for Adam's scaling D,
+        P D P g is always a descent direction, and P D g is not."""
+        return Rules(on_gradient=[c for c in constraints if c.is_hard], on_step=constraints)
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """The model inside the `MethodWrapper` that the method trains it in, if there is one."""
+        return model
+
+    def protected_size(self, memory: Memory) -> int:
+        return self.projector(memory).basis.shape[1]
+
+    def remark(self, memory: Memory) -> str | None:
+        """A warning about layers with such a memory, with {} in place of their names."""
+        return None
+
+    def has_room(self, memory: Memory) -> bool:
+        projector, subspace = self.projector(memory), self.protected(memory)
+        is_closed = projector.is_hard and projector.basis.shape[1] == subspace.size
+        return not (is_closed and subspace.is_saturated)
+
+    def settings(self) -> dict[str, Any]:
+        return vars(self)
+
+
+@dataclass
+class Wrapper(Method):
+    """A method that builds on another. It observes, remembers and steps as `base` does."""
+
+    base: Method
+
+    def __post_init__(self) -> None:
+        self.jacobian = self.base.jacobian
+
+    def prepare(
+        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
+    ) -> ExtraLoss | None:
+        return self.base.prepare(survey, layers, state)
+
+    def shares(self, layer: str, task_index: int) -> list[float]:
+        return self.base.shares(layer, task_index)
+
+    def observe(
+        self, survey: Survey, layers: list[LinearMap], state: ProjectionState
+    ) -> dict[str, Any]:
+        return self.base.observe(survey, layers, state)
+
+    def projector(self, memory: Memory) -> Projector:
+        return self.base.projector(memory)
+
+    def rules(self, constraints: list[Constraint], origin: Origin) -> Rules:
+        return self.base.rules(constraints, origin)
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        return self.base.wrap(model)
+
+    def remark(self, memory: Memory) -> str | None:
+        return self.base.remark(memory)
+
+    def settings(self) -> dict[str, Any]:
+        return self.base.settings() | vars(self)

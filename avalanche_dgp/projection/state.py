@@ -12,15 +12,12 @@ from torch import Tensor, nn
 
 from avalanche_dgp.errors import StateError
 from avalanche_dgp.layers.linear_map import LinearMap
+from avalanche_dgp.projection.guard import own_buffers, tensors_of
 from avalanche_dgp.projection.reservoir import Reservoir
 from avalanche_dgp.runtime.storage import require_format
 
 Memory = dict[str, Tensor]
 FORMAT, VERSION = "avalanche-dgp plugin state", 1
-
-
-def _optional() -> dict[str, Any]:
-    return {"classes": [], "rehearsed": []}
 
 
 def group_key(layer: str, group: int) -> str:
@@ -58,9 +55,6 @@ class ProjectionState:
     classes: list[int] = field(default_factory=list)
     rehearsed: list[str] = field(default_factory=list)
 
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        vars(self).update(_optional() | pickled)
-
     def to_dict(self, method: str) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, "method": method, **asdict(self)}
 
@@ -72,8 +66,8 @@ class ProjectionState:
                 f"The state was saved by the method {stored.get('method')!r}, and this plugin is "
                 f"{method!r}. Load it into a plugin of the same kind."
             )
-        stored = {**_optional(), **stored}
-        stored = {**stored, "reservoir": Reservoir(**stored.get("reservoir", {}))}
+        reservoir = Reservoir(**stored.get("reservoir", {}))
+        stored = {"classes": [], "rehearsed": [], **stored, "reservoir": reservoir}
         if missing := [f.name for f in fields(cls) if f.name not in stored]:
             raise StateError(f"The state lacks {', '.join(missing)}. Restore it from a copy.")
         content = copy.deepcopy({f.name: stored[f.name] for f in fields(cls)})
@@ -85,18 +79,16 @@ class ProjectionState:
         return cls(**content)
 
     def memories_of(self, layer: LinearMap) -> dict[int, Memory]:
-        """By group. Earlier releases kept one memory for all groups, which protects each."""
+        """By group. A stored state may have one memory for all groups, which protects each."""
         if layer.name in self.memories:
             return dict.fromkeys(range(layer.groups), self.memories[layer.name])
         keys = {group: group_key(layer.name, group) for group in range(layer.groups)}
         return {group: self.memories[key] for group, key in keys.items() if key in self.memories}
 
-    def memories_by_key(self, layers: list[LinearMap]) -> dict[str, Memory]:
-        return {
-            group_key(layer.name, group) if layer.groups > 1 else layer.name: memory
-            for layer in layers
-            for group, memory in self.memories_of(layer).items()
-        }
+    def rows_to_keep(self, layer: str, parameter: Tensor) -> list[int] | None:
+        """The old classes' rows of a growing classifier, or None if all rows are old."""
+        rows = self.old_rows.get(layer)
+        return None if rows is None or len(rows) == len(parameter) else rows
 
     def by_layer(self) -> dict[str, list[Memory]]:
         layers: dict[str, list[Memory]] = {}
@@ -122,14 +114,37 @@ class ProjectionState:
                 "it the model that it was trained with, or use a new plugin for this one."
             )
 
-    def changed_layers(self, layers: list[LinearMap]) -> list[str]:
-        changed = []
+    def require_weights(self, layers: list[LinearMap]) -> None:
         for layer in layers:
-            if layer.name in self.fingerprints:
-                rows, norm = self.fingerprints[layer.name]
-                if not math.isclose(fingerprint(layer, int(rows))[1], norm, rel_tol=1e-6):
-                    changed.append(layer.name)
-        return changed
+            rows, norm = self.fingerprints.get(layer.name, [0, 0])
+            if rows and not math.isclose(fingerprint(layer, int(rows))[1], norm, rel_tol=1e-5):
+                raise StateError(
+                    f"The weights of {layer.name!r} are not those that the last task ended with, "
+                    "so the memory would protect the wrong thing. Load the model's state as well. "
+                    "If you changed them on purpose, call the plugin's accept_weights()."
+                )
+
+
+class Checksums:
+    """Notices a write to any weight or statistic that finished tasks depend on."""
+
+    def __init__(self, model: nn.Module, state: ProjectionState) -> None:
+        names = {*state.used, *own_buffers(model, state.held_statistics)}
+        tensors = {name: t for name, t in tensors_of(model).items() if name in names}
+        self._model, self._sizes = model, {name: t.numel() for name, t in tensors.items()}
+        self._kinds, self._sums = self._read()
+
+    def belong_to(self, model: nn.Module) -> bool:
+        return model is self._model and self._read()[0] == self._kinds
+
+    def have_changed(self) -> bool:
+        return self._read()[1] != self._sums
+
+    def _read(self) -> tuple[list[object], list[float]]:
+        now = tensors_of(self._model)
+        # A head may have grown since.
+        parts = [now[n].detach().flatten()[:size] for n, size in self._sizes.items() if n in now]
+        return [(t.dtype, t.device) for t in parts], [float(t.sum()) for t in parts]
 
 
 def fingerprint(layer: LinearMap, rows: int | None = None) -> list[float]:

@@ -1,6 +1,6 @@
 """The modes of torch in which our own passes through a model are exact and differentiable."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -23,7 +23,8 @@ _PRECISION_FLAGS = {
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
-        model.eval()
+        if any(training for _, training in modes):
+            model.eval()
         with differentiable(model):
             yield
     finally:
@@ -31,10 +32,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-@contextmanager
-def constant_weights(model: nn.Module) -> Iterator[None]:
+def constant_weights(model: nn.Module) -> AbstractContextManager[None]:
     """Even an attack that calls `backward()` then leaves the gradients as they are."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return constant(model.parameters())
+
+
+@contextmanager
+def constant(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
     try:
         for parameter in trainable:
             parameter.requires_grad_(False)

@@ -99,6 +99,7 @@ def measure_trgp(rounds: int) -> Iterator[Ratio]:
 
         def time_steps() -> float:
             plugin.load_state_dict(state)
+            plugin.accept_weights()
             strategy.train(last)
             return watch.milliseconds()
 

@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 
 from avalanche_dgp import AdversarialTrainingPlugin, PerTask
 from avalanche_dgp.attacks import FGSM, PGD, LibraryAttack, Normalized, Square, Transfer
+from avalanche_dgp.core.scores import POOLED
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.harness.config.schema import AttackSettings
 from avalanche_dgp.harness.run.catalog import build_attack
@@ -91,14 +92,20 @@ def test_a_transfer_follows_the_source_of_the_same_task_in_pixels(linear):
     assert exact["linf"] <= survivors(0, Transfer(eps=0.01)) <= exact["linf"] + 10
 
 
-def test_the_worst_case_is_per_norm_and_never_above_an_attack(linear):
+def test_worst_pools_one_norm_and_union_all_attacks(linear):
+    def patch(forward, x, y):
+        return torch.where((y == 0).view(-1, *[1] * (x.ndim - 1)), x.roll(1, 0), x)
+
     model, data, exact = linear
-    attacks = [PGD(eps=0.01), FGSM(eps=0.001), FGSM(eps=0.05, norm="l2")]
+    attacks = {"linf": PGD(eps=0.01), "l2": FGSM(eps=0.05, norm="l2"), "patch": patch}
     counts = measure_robustness(model, data, attacks)
     assert (counts["worst"].correct, counts["worst-l2"].correct) == (exact["linf"], exact["l2"])
-    for seed in range(10):
-        counts = measure_robustness(model, data, attacks[:2], n_samples={"fgsm": 5}, seed=seed)
-        assert counts["worst"].accuracy <= min(counts["pgd"].accuracy, counts["fgsm"].accuracy)
+    assert counts["union"].correct < min(counts[name].correct for name in ("linf", "l2"))
+    del attacks["patch"]
+    few = measure_robustness(model, data, attacks, n_samples=25)
+    mixed = measure_robustness(model, data, attacks, n_samples={"l2": 25})
+    assert mixed["linf"].total == len(data)
+    assert [mixed[name] for name in POOLED] == [few[name] for name in POOLED]
 
 
 def test_training_with_torchattacks_equals_training_with_ours():

@@ -94,7 +94,9 @@ def test_float64_steps_in_where_float32_does_not_converge(monkeypatch):
 def test_the_precision_follows_the_thresholds(plugin, expected):
     plugin, seen = plugin(), []
     remember = plugin.remember
-    plugin.remember = lambda memory, o: seen.append(o.moments.inputs.dtype) or remember(memory, o)
+    plugin.setup.method.remember = lambda memory, o: (
+        seen.append(o.moments.inputs.dtype) or remember(memory, o)
+    )
     tasks = [(rows_of(6, seed), torch.arange(6) % 3) for seed in (0, 1)]
     strategy_of(nn.Linear(WIDTH, 3), [plugin]).train(benchmark_of(tasks).train_stream)
     assert seen == expected

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from avalanche_dgp.cli import main
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.harness.config.files import load_config, parse_assignment, protocol_changes
 from avalanche_dgp.harness.config.yaml_reader import parse_yaml
@@ -106,13 +107,19 @@ def test_help_and_config_errors_import_nothing_heavy():
 import contextlib, sys
 from avalanche_dgp.cli import main
 with contextlib.suppress(SystemExit):
-    main(["run", "--help"])
+    main(["--help"])
 assert main(["run", "permuted-mnist", "--set", "epoch=1"]) == 2
 print(sorted({"torch", "avalanche", "matplotlib", "wandb"} & set(sys.modules)))
 """
-    printed = python("-c", script)
-    assert "split-cifar100" in printed
-    assert printed.endswith("[]\n")
+    assert python("-c", script).endswith("[]\n")
+
+
+def test_help_lists_the_names(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--help"])
+    assert {"split-cifar100,", "soft-dgp,", "igr,", "convnet,"} <= {
+        *capsys.readouterr().out.split()
+    }
 
 
 def config_of(folder, text):

@@ -8,7 +8,11 @@ import torch
 import avalanche_dgp as dgp
 from avalanche_dgp import load_model, load_run
 from avalanche_dgp.cli import main
-from avalanche_dgp.harness.results import load_results
+from avalanche_dgp.harness.config import load_config
+from avalanche_dgp.harness.report import group_results
+from avalanche_dgp.harness.results import load_results, run_directory
+from avalanche_dgp.harness.run.runner import run
+from tests.support import write_digits_as_mnist
 
 
 @pytest.mark.parametrize("method", ["dgp", "trgp+sd", "der", "joint"])
@@ -27,10 +31,10 @@ def test_a_later_attack_gives_what_the_run_would_have_measured(cli, tmp_path, me
     assert path.read_bytes() == before
 
     state = torch.get_rng_state()
-    run = dgp.load_run(tmp_path / "out")
+    finished = dgp.load_run(tmp_path / "out")
     assert torch.equal(torch.get_rng_state(), state)
-    x, y, _ = torch.utils.data.default_collate(list(run.stream[1].dataset))
-    accuracy = 100 * run.model(x, 1).argmax(1).eq(y).double().mean()
+    x, y, _ = torch.utils.data.default_collate(list(finished.stream[1].dataset))
+    accuracy = 100 * finished.model(x, 1).argmax(1).eq(y).double().mean()
     assert accuracy == pytest.approx(other.matrices["clean"][1][1])
 
 
@@ -81,12 +85,35 @@ def test_the_curve_of_eps_takes_the_norm_of_the_attack(cli, tmp_path):
     assert "write 3/255" in cli("run", "permuted-digits", settings=["epsilons=[3]"])[1]
 
 
-def test_the_worst_case_is_not_pulled_down_by_an_attack_on_few_samples(cli, tmp_path):
+def test_the_worst_case_is_a_count_on_the_samples_that_all_attacks_saw(cli, tmp_path):
     few = "attack_settings.few={kind: fgsm, eps: 0.1, n_samples: 3}"
     settings = [few, "attack_settings.fgsm={eps: 0.1, n_samples: null}", "attacks=[fgsm,few]"]
     assert cli("run", "permuted-digits", settings=[*settings, "n_tasks=4", "epochs=10"])[0] == 0
     (result,) = load_results(tmp_path)
-    many, few, worst = (result.matrices[name][-1] for name in ("fgsm", "few", "worst"))
-    assert worst == many
-    assert any(low < high for low, high in zip(few, many, strict=True))
-    assert result.summary["worst"].acc == pytest.approx(min(sum(many), sum(few)) / 4)
+    many, few, worst, union = (result.matrices[name] for name in ("fgsm", "few", "worst", "union"))
+    assert worst == union == few != many
+    assert group_results([result])[0].evaluations == ["clean", "fgsm", "few", "worst"]
+    result.sample_counts["worst"] = result.sample_counts["fgsm"]  # as an earlier release had it
+    assert group_results([result])[0].evaluations == ["clean", "fgsm", "few"]
+
+
+def test_a_finished_run_finds_its_data_again(cli, tmp_path, monkeypatch):
+    write_digits_as_mnist(tmp_path / "elsewhere")
+    monkeypatch.chdir(tmp_path)
+    assert cli("run", "permuted-mnist", "--data", "elsewhere")[0] == 0
+    monkeypatch.chdir(tmp_path / "out")
+    assert main(["export", ".", "model.pt"]) == 0
+    assert not (tmp_path / "out" / "data").exists()
+    assert len({tuple(task.pixel_sources) for task in dgp.load_tasks("model.pt")}) == 2
+
+
+def test_a_run_of_a_method_that_has_changed_is_neither_resumed_nor_pooled(tmp_path):
+    new = load_config("permuted-digits", {"method": "moment-replay", "n_tasks": 1, "epochs": 1})
+    new = new.model_copy(update={"attacks": [], "epsilons": []})
+    old = new.model_copy(update={"revision": 0})
+    assert run_directory(old, "") != run_directory(new, "")
+    with pytest.raises(dgp.DGPError, match="has changed since"):
+        run(old, out=tmp_path)
+    result = run(new, out=tmp_path)
+    groups = group_results([result, result.model_copy(update={"config": old.in_effect()})])
+    assert {group.label for group in groups} == {"moment-replay", "moment-replay (revision=old)"}

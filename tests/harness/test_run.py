@@ -40,15 +40,15 @@ def test_the_result_file(cli, tmp_path):
         "clean": [450] * 3,
         "fgsm": [20] * 3,
         "apgd": [3] * 3,
-        "worst": [20] * 3,
+        "worst": [3] * 3,
+        "union": [3] * 3,
     }
     assert result["protocol"]["changes"]["epochs"] == 1
     assert not result["protocol"]["full"]
     for name, matrix in result["matrices"].items():
-        assert (matrix[1][0] is None) == (name in ("apgd", "worst"))
+        assert (matrix[1][0] is None) == (name in ("apgd", "worst", "union"))
         bwt = (matrix[2][0] - matrix[0][0] + matrix[2][1] - matrix[1][1]) / 2
-        limits = ("worst", "fgsm", "apgd") if name == "worst" else (name,)
-        acc = min(np.mean(result["matrices"][each][2]) for each in limits)
+        acc = np.mean(matrix[2])
         assert result["summary"][name] == pytest.approx({"acc": acc, "bwt": bwt})
 
 

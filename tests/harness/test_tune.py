@@ -46,11 +46,23 @@ def test_the_best_trial_on_validation_data_runs_on_test_data(cli, tmp_path, monk
     [
         (["--grid", GRID[0], "--validation", 0], "must not see the test data"),
         (["--grid", GRID[0], "--trial-set", "validation=0"], "must not see the test data"),
-        (["--grid", "attack_settings.fgsm.eps=[0,0.1]"], "changes what is scored"),
+        (["--grid", GRID[0], "--trial-set", "per_method.dgp.validation=0"], "must not see the"),
+        *(
+            (["--grid", prefix + setting], "changes what is scored")
+            for prefix in ("", "per_method.dgp.")
+            for setting in (
+                "attack_settings.fgsm.eps=[0,0.1]",
+                "validation=[0.1,0]",
+                "test_samples=[5,50]",
+                "stream=[rotated]",
+                "seed=[1,2]",
+                "method=[sgd]",
+            )
+        ),
         (["--grid", GRID[0], "--by", "pdg"], "--by must be"),
         ([], "Give the values"),
     ],
 )
 def test_a_search_that_would_mislead_is_refused(cli, arguments, message):
-    status, printed = cli("tune", "permuted-digits", *arguments)
+    status, printed = cli("tune", "permuted-digits", *arguments, "--dry-run")
     assert (status, message in printed) == (2, True)

@@ -1,5 +1,7 @@
 """After Ctrl-C nothing of ours is left behind, and the next train() is an ordinary one."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torch.utils import checkpoint
 import avalanche_dgp as dgp
 from avalanche_dgp.attacks import PGD
 from avalanche_dgp.errors import ProjectionWarning
-from avalanche_dgp.projection import thin_layer
+from avalanche_dgp.projection.shortcuts import thin_gradient
 from tests.support import (
     benchmark_of,
     exact_dgp,
@@ -73,7 +75,7 @@ def traces(strategy):
 
 @pytest.mark.parametrize("defence", DEFENCES)
 def test_at_any_forward_pass_of_a_task(defence, monkeypatch):
-    monkeypatch.setattr(thin_layer, "_WORTHWHILE", 0)
+    monkeypatch.setattr(thin_gradient, "_WORTHWHILE", 0)
     whole = after_one_task(DEFENCES[defence]())
     Key.countdown = 0
     whole.train(STREAM[1])
@@ -109,14 +111,25 @@ def test_before_the_first_step_the_next_train_gives_the_same_weights():
     assert relative(trained(True), trained(False)) < 1e-12
 
 
-def test_between_a_step_and_its_correction():
-    def press(strategy):
-        if strategy.clock.train_exp_counter == 1:
-            drifts.append(relative(strategy.model.eval()(TASKS[0][0]), old))
-            raise KeyboardInterrupt
+@pytest.mark.parametrize("method", [exact_dgp, dgp.SoftDGPPlugin])
+def test_between_a_step_and_its_correction(method):
+    def drift_after(is_interrupted):
+        def press(*args):
+            raw.append(relative(model(TASKS[0][0]), old))
+            if is_interrupted:
+                raise KeyboardInterrupt
 
-    strategy = after_one_task(plugin_with(after_update=press), optimizer=torch.optim.Adam)
-    old, drifts = strategy.model.eval()(TASKS[0][0]), []
-    with pytest.raises(KeyboardInterrupt):
-        strategy.train(STREAM[1])
-    assert relative(strategy.model.eval()(TASKS[0][0]), old) < 1e-9 < 1e-3 < drifts[0]
+        torch.manual_seed(0)
+        model, raw = mlp().double(), []
+        strategy = strategy_of(
+            model, [method()], lambda m: torch.optim.Adam(m.parameters(), 0.05), train_mb_size=12
+        )
+        strategy.train(STREAM[0])
+        old, strategy.train_epochs = model(TASKS[0][0]), 1
+        strategy.optimizer.register_step_post_hook(press)
+        with pytest.raises(KeyboardInterrupt) if is_interrupted else nullcontext():
+            strategy.train(STREAM[1])
+        return relative(model(TASKS[0][0]), old), raw[0]
+
+    (interrupted, raw), (corrected, _) = drift_after(True), drift_after(False)
+    assert interrupted <= corrected + 1e-9 < raw / 2

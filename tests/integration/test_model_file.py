@@ -6,10 +6,8 @@ from torch import nn
 
 from avalanche_dgp import (
     DGPPlugin,
-    FrozenPlugin,
     GPMPlugin,
     ProjectionWarning,
-    RobustnessWarning,
     SGPPlugin,
     SoftDGPPlugin,
     TaskRouter,
@@ -17,21 +15,29 @@ from avalanche_dgp import (
     TRGPPlugin,
     load_checkpoint,
     load_model,
+    load_tasks,
     per_task_first_layer,
     save_checkpoint,
     save_model,
 )
 from avalanche_dgp.attacks import FGSM
+from avalanche_dgp.benchmarks import (
+    load_digits,
+    permuted_benchmark,
+    rotated_benchmark,
+    split_benchmark,
+)
 from avalanche_dgp.errors import IncompatibleError, OptionError, StateError
 from avalanche_dgp.integration.adapter import ModelCall
 from avalanche_dgp.metrics import adversarial_accuracy_metrics
 from avalanche_dgp.models import MLP, AlexNet, ConvNet, SingleTask
 from avalanche_dgp.models.per_task import SeparateNetworks, with_growing_head
+from avalanche_dgp.registry import MODELS
 from tests.support import ROOT, benchmark_of, mlp, random_tasks, strategy_of, warnings_of
 
 SHAPE = (3, 32, 32)
-TASKS = random_tasks(SHAPE, sizes=(6, 6), classes=((0, 1), (2, 3)))
-X = torch.cat([x for x, _ in TASKS])
+TASKS = random_tasks(SHAPE, sizes=(40, 40), classes=((0, 1), (2, 3)))
+X = torch.cat([x[:6] for x, _ in TASKS])
 
 
 def small(**options):
@@ -39,7 +45,7 @@ def small(**options):
 
 
 def trained(model, *plugins, labels="distinct"):
-    strategy = strategy_of(model, plugins, train_epochs=1)
+    strategy = strategy_of(model, plugins, train_epochs=1, train_mb_size=20)
     strategy.train(benchmark_of(TASKS, labels).train_stream)
     return strategy.model.eval()
 
@@ -105,22 +111,48 @@ def test_an_untrained_task_is_refused_except_in_a_strategys_evaluation():
         strategy.model(X, 1)
 
 
-@pytest.mark.parametrize("position", [2, 3])
-def test_the_mean_counts_the_tasks_of_a_loaded_model_or_says_that_it_cannot(position):
+@pytest.mark.parametrize(
+    ("first_layer", "is_loaded", "position", "counted"),
+    [
+        ("shared", True, 2, [0, 1, 2]),
+        ("fresh", True, 2, [0, 1, 2]),
+        ("fresh", True, 3, [0, 1, 3]),
+        ("fresh", False, 2, [2]),
+    ],
+)
+def test_the_mean_counts_the_tasks_of_a_loaded_model(first_layer, is_loaded, position, counted):
     benchmark = benchmark_of(random_tasks(SHAPE, sizes=(7, 9, 11, 13)))
-    first = strategy_of(small(), [FrozenPlugin()])
+    first, model = strategy_of(small(first_layer=first_layer)), small(first_layer=first_layer)
     first.train(benchmark.train_stream[:2])
-    (model := small()).load_state_dict(first.model.state_dict())
-    (plugin := FrozenPlugin()).load_state_dict(first.plugins[0].state_dict())
-    second = strategy_of(model, [plugin], metrics=adversarial_accuracy_metrics([FGSM(eps=0.01)]))
-    with warnings_of(RobustnessWarning) as messages:
-        second.train(benchmark.train_stream[position])
-    results = second.eval(benchmark.test_stream[: position + 1])
+    if is_loaded:
+        model.load_state_dict(first.model.state_dict())
+    second = strategy_of(model, metrics=adversarial_accuracy_metrics([FGSM(eps=0.01)]))
+    second.train(benchmark.train_stream[position])
+    results = second.eval(benchmark.test_stream)
     each = [value for key, value in results.items() if key.startswith("Adv_Acc_Exp/clean")]
-    expected = sum(each) / 3 if position == 2 else each[-1]
-    assert len(set(each)) > 1
+    assert len(set(each)) > 2
+    expected = sum(each[task] for task in counted) / len(counted)
     assert results["Adv_ACC/clean/eval_phase/test_stream"] == pytest.approx(expected)
-    assert ["learnt 2 experience(s)" in text for text in messages] == [True] * (position == 3)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "/" not in name])
+def test_every_network_of_ours_loads_from_its_file(name, tmp_path):
+    narrow = {"width": 8} if "alexnet" in name or "preact" in name else {}
+    save_model(model := MODELS[name](input_shape=SHAPE, **narrow).eval(), tmp_path / "model.pt")
+    assert torch.equal(load_model(tmp_path / "model.pt")(X, 0), model(X, 0))
+
+
+@pytest.mark.parametrize("build", [permuted_benchmark, rotated_benchmark, split_benchmark])
+def test_the_file_tells_how_each_task_shows_its_data(build, tmp_path):
+    stream, path = build(data := load_digits(), 2).test_stream, tmp_path / "model.pt"
+    save_model(small(), path, stream)
+    for task, experience in zip(load_tasks(path), stream, strict=True):
+        x, y, _ = torch.utils.data.default_collate(list(experience.dataset))
+        own = torch.isin(data.test.y, torch.tensor(task.classes))
+        assert torch.equal(task.transform(data.test.x[own]), x)
+        assert torch.equal(torch.tensor(task.classes)[y], data.test.y[own])
+    with pytest.raises(StateError, match="names no tasks"):
+        load_tasks(ROOT / "tests/samples/model-v1.pt")
 
 
 @pytest.mark.parametrize(

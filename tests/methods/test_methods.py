@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from avalanche.core import SupervisedPlugin
+from avalanche.training import DER
 from avalanche.training import plugins as stock
 from torch import nn
 
@@ -14,6 +15,9 @@ import avalanche_dgp as dgp
 from avalanche_dgp.attacks import FGSM
 from avalanche_dgp.errors import IncompatibleError, OptionError
 from avalanche_dgp.integration.adapter import ModelCall
+from avalanche_dgp.integration.fitting import fit_teacher
+from avalanche_dgp.integration.repairs import der
+from avalanche_dgp.methods import adns
 from avalanche_dgp.methods.muc_mas import disagreement
 from avalanche_dgp.metrics import measure_robustness
 from tests import oracles
@@ -144,12 +148,16 @@ def test_adns_merges_the_null_spaces_at_a_falling_ratio():
     np.testing.assert_allclose(step, -0.2 * gradient @ oracles.span(merged), atol=1e-7)
 
 
-def test_adns_distils_from_a_head_that_was_fitted_alone():
-    checked = []
+def test_adns_distils_from_a_head_that_was_fitted_alone(monkeypatch):
+    checked, teachers = [], []
+    monkeypatch.setattr(
+        adns, "fit_teacher", lambda *a, **k: teachers.append(fit_teacher(*a, **k)) or teachers[-1]
+    )
 
     class Check(SupervisedPlugin):
         def before_backward(self, strategy, **kwargs):
-            if (teacher := plugin._teacher) and not checked:
+            if teachers and not checked:
+                teacher = teachers[-1]
                 assert torch.equal(teacher[3].weight, strategy.model[3].weight)
                 assert not torch.equal(teacher[5].weight, strategy.model[5].weight)
                 target = (teacher(strategy.mb_x) / 2).softmax(1)
@@ -365,13 +373,13 @@ def test_agem_keeps_its_constraint_on_per_task_models_only_with_dense_gradients(
 
     x, y = random_tasks()[0]
     worst = []
-    for extra in ([], [dgp.DenseGradientsPlugin()]):
+    for extra in ([], [dgp.DenseGradientsPlugin()], [dgp.IGRPlugin(weight=0)]):
         agem, check = stock.AGEMPlugin(6, 6), Check()
         strategy = strategy_of(dgp.per_task_first_layer(mlp()), [agem, *extra, check])
         strategy.train(benchmark_of([(x, y), (x, (y + 1) % 3)]).train_stream)
         worst.append(check.worst)
     assert worst[0] < -0.01
-    assert worst[1] > -1e-5
+    assert min(worst[1:]) > -1e-5
 
 
 def test_avalanches_si_does_nothing_on_a_cpu_until_it_is_repaired():
@@ -382,7 +390,23 @@ def test_avalanches_si_does_nothing_on_a_cpu_until_it_is_repaired():
         return weights(strategy.model)
 
     assert torch.equal(result(stock.SynapticIntelligencePlugin(1000)), result())
-    assert relative(result(dgp.RepairedSIPlugin(1000)), result()) > 1e-3
+    repaired = result(dgp.RepairedSIPlugin(1000))
+    assert relative(repaired, result()) > 1e-3
+    beside_ours = result(stock.SynapticIntelligencePlugin(1000), dgp.IGRPlugin(weight=0))
+    torch.testing.assert_close(beside_ours, repaired)
+
+
+def test_der_is_repaired_beside_a_plugin_of_ours():
+    def result(kind, *plugins):
+        torch.manual_seed(0)
+        model = dgp.per_task_first_layer(mlp())
+        strategy = strategy_of(model, plugins, kind=kind, mem_size=6, batch_size_mem=3)
+        strategy.train(benchmark_of(random_tasks()).train_stream)
+        return weights(model)
+
+    with pytest.raises(IncompatibleError, match="needs task labels"):
+        result(DER)
+    torch.testing.assert_close(result(DER, dgp.IGRPlugin(weight=0)), result(der.DER))
 
 
 @pytest.mark.parametrize("n_samples", [2, 40], ids=["by inputs", "by weights"])

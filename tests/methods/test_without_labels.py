@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from avalanche.training.plugins import ReplayPlugin
+from avalanche.evaluation.metrics import accuracy_metrics
+from avalanche.training.plugins import EarlyStoppingPlugin, ReplayPlugin
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -111,6 +112,60 @@ def test_routing_keeps_robustness_on_permuted_digits():
     assert routed["pgd-route-certified"] > 0.9
 
 
+def test_no_certified_route_flips_in_half_precision():
+    router = router_of(0.5 + 0.02 * torch.randn(6, 3072), 6).bfloat16()
+    x, eps = (0.5 + 0.2 * torch.randn(300, 3072)).clamp(0, 1).bfloat16(), 1 / 1024
+    reach = router.reachable(*ball(PGD(eps=eps), x), "linf")
+    assert (reach.sum(1) == 1).sum() > 50
+    for mean in router.means.float():
+        towards = (mean - router.means[router.route(x)]).sign()
+        moved = (x + eps * towards).clamp(0, 1).bfloat16()
+        assert reach.gather(1, router.route(moved)[:, None]).all()
+
+
+def routed_digits(*plugins, **options):
+    torch.manual_seed(0)
+    benchmark = permuted_benchmark(load_digits(), 3, scenario="domain", validation=0.1)
+    router = TaskRouter(per_task_first_layer(mlp(64, 64, 10, activation=nn.ReLU), init="fresh"))
+    plugins = [TaskRouterPlugin(), FrozenPlugin(), *plugins]
+    strategy = strategy_of(router, plugins, adam, train_mb_size=64, train_epochs=6, **options)
+    return strategy, benchmark
+
+
+def on_each_task(model, benchmark):
+    return [
+        measure_robustness(model, e.dataset, [])["clean"].accuracy for e in benchmark.test_stream
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:Metric Top1")
+def test_early_stopping_validates_the_route_that_is_being_trained():
+    strategy, benchmark = routed_digits(
+        EarlyStoppingPlugin(2, "valid_stream"), eval_every=1, metrics=accuracy_metrics(stream=True)
+    )
+    for experience, held_out in zip(benchmark.train_stream, benchmark.valid_stream, strict=True):
+        strategy.train(experience, eval_streams=[held_out])
+    assert min(on_each_task(strategy.model, benchmark)) > 0.9
+
+
+def test_a_copy_routes_by_itself_and_an_interrupted_task_leaves_no_route():
+    def copy_or_stop(strategy):
+        copies.append(copy.deepcopy(strategy.model))
+        if len(copies) == 8:
+            raise KeyboardInterrupt
+
+    copies, (strategy, benchmark) = (
+        [],
+        routed_digits(plugin_with(after_training_epoch=copy_or_stop)),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        strategy.train(benchmark.train_stream)
+    strategy.train(benchmark.train_stream[1:])
+    assert strategy.model.n_routes == 3
+    assert on_each_task(copies[-1], benchmark) == on_each_task(strategy.model, benchmark)
+    assert min(on_each_task(copies[-1], benchmark)) > 0.9
+
+
 def test_draws_have_the_moments_of_the_samples():
     x = torch.randn(4000, 2) @ torch.randn(2, 6) + torch.arange(6)
     drawn, labels, _ = Mixture.fit(x, 7, 0, rank=2, clusters=1).draw(20_000, torch.Generator())
@@ -134,7 +189,7 @@ def test_rehearsal_from_moments_keeps_old_classes(split, layer, least):
     plugin = MomentReplayPlugin(rank=8, layer=layer)
     assert mean_accuracy(growing(), [plugin], split)["clean"] > least
     assert mean_accuracy(growing(), [], split)["clean"] < 0.45
-    assert plugin.mixture.counts.min() >= 5
+    assert plugin.mixture.counts.min() >= 20
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -146,7 +201,7 @@ def test_adversarial_training_attacks_the_draws_too(order):
 
     plugins = [MomentReplayPlugin(rank=2), AdversarialTrainingPlugin(marking)][::order]
     spy = plugin_with(after_forward=lambda s: seen.append((len(s.mb_x), s.mb_x.min() >= 10)))
-    tasks = random_tasks(sizes=(30, 6))
+    tasks = random_tasks(sizes=(60, 60))
     strategy_of(mlp(), [*plugins, spy], train_epochs=1).train(
         benchmark_of(tasks, "zero").train_stream
     )

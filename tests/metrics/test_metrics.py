@@ -77,7 +77,7 @@ def test_the_worst_case_is_taken_per_sample():
 
     dataset = benchmark_of([(x, y)]).test_stream[0].dataset
     counts = measure_robustness(nn.Identity(), dataset, {"a": flips(0.1), "b": flips(0.2)})
-    assert counts == {"clean": (4, 4), "a": (3, 4), "b": (3, 4), "worst": (2, 4)}
+    assert counts == {"clean": (4, 4), "a": (3, 4), "b": (3, 4), "union": (2, 4)}
 
 
 @pytest.mark.parametrize("attack", [PGD(eps=0.02, steps=30), AutoAttack(eps=0.02, version="quick")])

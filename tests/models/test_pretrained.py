@@ -166,7 +166,7 @@ def test_a_peft_model_of_the_users_saves_what_it_has_learnt(source, tmp_path):
 def test_a_state_with_a_memory_for_each_part_goes_on_that_way():
     model = peft.inject_adapter_in_model(peft.LoraConfig(r=8, target_modules=["1"]), mlp())
     first, stream = GPMPlugin(), benchmark_of(random_tasks()).train_stream
-    first.aims_adapters = False
+    first.setup.method.aims_adapters = False
     strategy_of(model, [first]).train(stream[0])
     (second := GPMPlugin()).load_state_dict(first.state_dict(), model)
     strategy_of(model, [second]).train(stream[1])

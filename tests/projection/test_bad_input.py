@@ -12,7 +12,6 @@ from avalanche_dgp.errors import (
     DivergenceError,
     LayerTooWideError,
     OptionError,
-    ProjectionWarning,
     StateError,
 )
 from tests.support import (
@@ -125,11 +124,16 @@ def test_state_from_another_model(other):
     assert_same_memory(plugin, state)
 
 
-def test_state_from_another_model_of_the_same_shape_warns():
-    plugin = DGPPlugin()
+def test_state_from_other_weights_is_refused_until_they_are_accepted():
+    plugin, second = DGPPlugin(), benchmark_of(random_tasks()).train_stream[1]
     plugin.load_state_dict(after_one_task()[1].state_dict())
-    with pytest.warns(ProjectionWarning, match="not those that the last task ended with"):
-        strategy_of(mlp(), [plugin]).train(benchmark_of(random_tasks()).train_stream[1])
+    strategy = strategy_of(mlp(), [plugin])
+    with pytest.raises(StateError, match="not those that the last task ended with"):
+        strategy.train(second)
+    assert strategy.clock.train_iterations == 0
+    plugin.accept_weights()
+    strategy.train(second)
+    assert plugin.state.tasks_seen == 2
 
 
 def test_state_from_another_method_or_a_later_release():

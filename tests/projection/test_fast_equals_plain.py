@@ -1,14 +1,17 @@
 """The shortcuts change no weight, whatever else is done to the model and the step."""
 
+import pytest
 import torch
 from avalanche.training import Naive
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from avalanche_dgp import AdversarialTrainingPlugin, GPMPlugin, IGRPlugin
+import avalanche_dgp as dgp
+from avalanche_dgp import AdversarialTrainingPlugin, GPMPlugin, IGRPlugin, without_shortcuts
 from avalanche_dgp.attacks import PGD
-from avalanche_dgp.projection import thin_layer
+from avalanche_dgp.projection.shortcuts import thin_gradient
+from avalanche_dgp.runtime import shortcuts
 from tests.support import (
     Checkpointed,
     Reentrant,
@@ -59,7 +62,7 @@ def optimizer_for(mix, model):
     return optimizer
 
 
-def change_in_second_task(mix, container, *, is_plain, sizes=(24, 48), samples=(8, 12)):
+def change_in_second_task(mix, container, *, sizes=(24, 48), samples=(8, 12)):
     torch.manual_seed(0)
     inputs, width = sizes
     middle = [nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()]
@@ -83,7 +86,6 @@ def change_in_second_task(mix, container, *, is_plain, sizes=(24, 48), samples=(
         "adversarial" in mix
     )
     plugins += [plugin_with(after_training_epoch=meddle)]
-    plugins += [plugin_with(after_backward=lambda strategy: None)] * is_plain
     kind = Autocast if "autocast" in mix else Naive
     strategy = strategy_of(model, plugins, lambda m: optimizer_for(mix, m), kind, train_epochs=2)
     first, second = benchmark_of(random_tasks((inputs,), samples)).train_stream
@@ -93,27 +95,74 @@ def change_in_second_task(mix, container, *, is_plain, sizes=(24, 48), samples=(
     return weights(model) - before
 
 
-@settings(max_examples=120)
+def both_ways(change, *args, **options):
+    """Its result with and without shortcuts, and the names of those that ran."""
+    shortcuts.taken.clear()
+    with without_shortcuts():
+        plain = change(*args, **options)
+    assert not shortcuts.taken
+    return change(*args, **options), plain, shortcuts.taken
+
+
+@settings(max_examples=50)
 @given(
     st.sets(st.sampled_from(FEATURES)), st.sampled_from([nn.Sequential, Checkpointed, Reentrant])
 )
 @example({"held first layer"}, Reentrant)
 @example({"igr", "adversarial"}, Checkpointed)
 def test_any_mix(monkeypatch, mix, container):
-    monkeypatch.setattr(thin_layer, "_WORTHWHILE", 0)
-    fast, plain = (change_in_second_task(mix, container, is_plain=p) for p in (False, True))
+    monkeypatch.setattr(thin_gradient, "_WORTHWHILE", 0)
+    fast, plain, taken = both_ways(change_in_second_task, mix, container)
     assert relative(fast, plain) < (2e-2 if "autocast" in mix else 1e-3)
+    if not mix & {"autocast", "held first layer"}:
+        assert "thin gradient" in taken
+    assert ("gradient only" in taken) == (not mix & {"adam", "accumulation", "clipping"})
+    assert "no gradient where held" in taken or "held first layer" not in mix
 
 
-def test_a_wide_network_takes_the_shortcut_by_itself_also_under_a_checkpoint(monkeypatch):
-    def change(mix, container, is_plain):
-        sizes = {"sizes": (784, 1024), "samples": (24, 6)}
-        return change_in_second_task(mix, container, is_plain=is_plain, **sizes)
+def test_a_wide_network_takes_the_shortcuts_by_itself_also_under_a_checkpoint():
+    sizes = {"sizes": (784, 1024), "samples": (24, 6)}
+    fast, plain, taken = both_ways(change_in_second_task, set(), Checkpointed, **sizes)
+    assert relative(fast, plain) < 1e-3
+    assert {"thin gradient", "oneDNN"} <= taken
+    assert relative(change_in_second_task({"hook"}, nn.Sequential, **sizes), plain) > 1e-2
 
-    taken, original = [], thin_layer._accumulate
-    monkeypatch.setattr(thin_layer, "_accumulate", lambda *a: taken.append(original(*a)))
-    plain = change(set(), nn.Sequential, True)
-    assert not taken
-    assert relative(change(set(), Checkpointed, False), plain) < 1e-3
-    assert taken
-    assert relative(change({"hook"}, nn.Sequential, False), plain) > 1e-2
+
+METHODS = {
+    "hard": lambda: dgp.DGPPlugin(threshold=1, gradient_threshold=1),
+    "soft": lambda: dgp.SGPPlugin(threshold=0.99),
+    "twice": dgp.SoftDGPPlugin,
+    "steps alone": lambda: dgp.AdamNSCLPlugin(eigenvalue_ratio=1e3),
+    "trgp": lambda: dgp.TRGPPlugin(threshold=1, trust_threshold=0),
+    "frozen biases": lambda: dgp.GPMPlugin(threshold=1, freeze="*.bias"),
+}
+OPTIMIZERS = {
+    "sgd": lambda m: torch.optim.SGD(m.parameters(), 0.05),
+    "adamw": lambda m: torch.optim.AdamW(m.parameters(), 0.01, eps=1e-4, weight_decay=1),
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("method", METHODS)
+def test_any_method_on_a_strided_convolution(monkeypatch, method, optimizer):
+    def trained():
+        torch.manual_seed(0)
+        convolution = nn.Conv2d(8, 100, (3, 2), stride=(2, 3), padding=(1, 0), dilation=(1, 2))
+        layers = nn.Conv2d(2, 8, 1), nn.Tanh(), convolution, nn.ReLU(inplace=True), nn.Flatten()
+        model = nn.Sequential(*layers, nn.Linear(200, 50), nn.Tanh(), nn.Linear(50, 3)).double()
+        plugins = [IGRPlugin(weight=0.1), METHODS[method]()]
+        model = model.to(memory_format=torch.channels_last)
+        strategy = strategy_of(
+            model, plugins, OPTIMIZERS[optimizer], train_mb_size=2, train_epochs=1
+        )
+        tasks = random_tasks((2, 4, 4), (4, 8, 8), dtype=torch.float64)
+        strategy.train(benchmark_of(tasks).train_stream)
+        return weights(strategy.model)
+
+    monkeypatch.setattr(thin_gradient, "_WORTHWHILE", 0)
+    fast, plain, taken = both_ways(trained)
+    assert relative(fast, plain) < 1e-6
+    is_on_gradient = optimizer == "sgd" or method not in ("soft", "steps alone")
+    assert ("thin gradient" in taken) == is_on_gradient
+    assert ("scaled inputs" in taken) == (method == "trgp")
+    assert ("constant weights" in taken) == (method == "hard")

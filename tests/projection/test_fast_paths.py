@@ -8,16 +8,10 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import EWCPlugin
 from torch import nn
 
-from avalanche_dgp import DGPPlugin, IGRPlugin, SGPPlugin
-from avalanche_dgp.projection import thin_layer
+from avalanche_dgp import DGPPlugin, IGRPlugin, SGPPlugin, without_shortcuts
+from avalanche_dgp.projection.shortcuts import thin_gradient
+from avalanche_dgp.runtime import shortcuts
 from tests.support import benchmark_of, mlp, random_tasks, relative, strategy_of, weights
-
-
-class Onlooker(SupervisedPlugin):
-    """Might read gradients, which rules every shortcut out."""
-
-    def after_backward(self, strategy, **kwargs):
-        pass
 
 
 class Reuses(nn.Module):
@@ -31,11 +25,11 @@ class Reuses(nn.Module):
 
 
 @pytest.fixture
-def thin_steps(monkeypatch):
-    steps, original = [], thin_layer._accumulate
-    monkeypatch.setattr(thin_layer, "_WORTHWHILE", 0)
-    monkeypatch.setattr(thin_layer, "_accumulate", lambda *a: steps.append(original(*a)))
-    return steps
+def taken(monkeypatch):
+    """Every layer counts as large."""
+    monkeypatch.setattr(thin_gradient, "_WORTHWHILE", 0)
+    shortcuts.taken.clear()
+    return shortcuts.taken
 
 
 def trained(model, plugins, **options):
@@ -48,25 +42,27 @@ def trained(model, plugins, **options):
 @pytest.mark.parametrize("igr", [0, 1])
 @pytest.mark.parametrize("method", [DGPPlugin, SGPPlugin, lambda: DGPPlugin(freeze="*.bias")])
 @pytest.mark.parametrize("network", [mlp, Reuses])
-def test_thin_factors_equal_the_dense_projection(network, method, igr, thin_steps):
+def test_thin_factors_equal_the_dense_projection(network, method, igr, taken):
     model = network().double()
-    plain = trained(model, [method(), *[IGRPlugin()] * igr, Onlooker()])
-    assert not thin_steps
+    with without_shortcuts():
+        plain = trained(model, [method(), *[IGRPlugin()] * igr])
+    assert not taken
     assert relative(trained(model, [method(), *[IGRPlugin()] * igr]), plain) < 1e-9
-    assert thin_steps
+    assert "thin gradient" in taken
     assert relative(trained(model, [IGRPlugin()] * igr), plain) > 1e-3
 
 
-def test_thin_factors_with_adam(thin_steps):
+def test_thin_factors_with_adam(taken):
     model, adam = mlp().double(), lambda m: torch.optim.Adam(m.parameters(), 0.01)
-    plain = trained(model, [DGPPlugin(), IGRPlugin(), Onlooker()], optimizer=adam)
+    with without_shortcuts():
+        plain = trained(model, [DGPPlugin(), IGRPlugin()], optimizer=adam)
     assert relative(trained(model, [DGPPlugin(), IGRPlugin()], optimizer=adam), plain) < 1e-6
-    assert thin_steps
+    assert "thin gradient" in taken
 
 
-def test_a_full_rank_penalty_falls_back(thin_steps):
+def test_a_full_rank_penalty_falls_back(taken):
     trained(mlp().double(), [DGPPlugin(), EWCPlugin(1.0)])
-    assert not thin_steps
+    assert "thin gradient" not in taken
 
 
 def test_a_layer_that_cannot_move_gets_no_gradient_computed():
@@ -82,7 +78,7 @@ def test_a_layer_that_cannot_move_gets_no_gradient_computed():
     assert model[1].weight.requires_grad
 
 
-def test_a_step_never_reads_a_value_back_from_the_device(thin_steps):
+def test_a_step_never_reads_a_value_back_from_the_device(taken):
     """Such a read is what makes the host wait for a GPU."""
 
     class Profile(SupervisedPlugin):

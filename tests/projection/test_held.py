@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import avalanche_dgp as dgp
-from avalanche_dgp.errors import ProjectionWarning
+from avalanche_dgp.errors import IncompatibleError, ProjectionWarning
 from tests import oracles
 from tests.support import (
     Checkpointed,
@@ -170,7 +171,7 @@ def test_what_moved_is_named_and_taken_back(name, write, method):
     assert "6.weight" not in message
 
 
-def test_a_soft_projector_is_audited_along_the_directions_that_it_closes():
+def test_a_soft_projector_is_guarded_along_the_directions_that_it_closes():
     def closed_part(meddlers):
         torch.manual_seed(0)
         plugin, model = dgp.SGPPlugin(threshold=1), mlp(bias=False).double()
@@ -187,20 +188,39 @@ def test_a_soft_projector_is_audited_along_the_directions_that_it_closes():
     assert "3.weight" in closed_part([plugin_with(after_training_epoch=nudge("3.weight"))])[0]
 
 
-def test_a_write_after_our_turn_is_named():
+def test_a_write_after_our_turn_is_taken_back():
     strategy = strategy_of(
         normalised(), [exact_dgp(), plugin_with(after_training_exp=nudge("2.bias"))]
     )
-    with pytest.warns(ProjectionWarning, match=r"2\.bias, which moved after the experience"):
-        strategy.train(benchmark_of(TASKS[:2]).train_stream)
+    with pytest.warns(ProjectionWarning, match=r"2\.bias, which moved"):
+        assert forgetting(strategy, TASKS[:2]).drift < 1e-9
 
 
-@pytest.mark.parametrize(("dtype", "warns"), [(torch.bfloat16, True), (torch.float32, False)])
-def test_half_precision_weights_get_a_warning(dtype, warns):
-    stream = benchmark_of(random_tasks(dtype=dtype)).train_stream
-    with warnings_of(ProjectionWarning) as messages:
-        strategy_of(mlp().to(dtype), [exact_dgp()]).train(stream)
-    assert sum("torch.autocast" in text for text in messages) == warns
+@pytest.mark.parametrize("moment", ["after_training_exp", "after_training"])
+def test_averaged_weights_that_are_written_at_the_end_are_the_ones_protected(moment):
+    def average(strategy):
+        averages[-1].update_parameters(strategy.model)
+
+    def write(strategy):
+        assert relative(weights(averages[-1]), weights(strategy.model)) > 1e-3
+        strategy.model.load_state_dict(averages[-1].module.state_dict())
+
+    averages, plugin = [], exact_dgp()
+    swa = plugin_with(
+        before_training_exp=lambda strategy: averages.append(AveragedModel(strategy.model)),
+        after_update=average,
+        **{moment: write},
+    )
+    kept = forgetting(strategy_of(mlp().double(), [plugin, swa]), TASKS[:2])
+    assert kept.drift < 1e-9 < 1e-3 < kept.moved
+    assert plugin.state.tasks_seen == 2
+
+
+def test_half_precision_weights_are_refused_before_training():
+    strategy = strategy_of(mlp().bfloat16(), [exact_dgp()])
+    with pytest.raises(IncompatibleError, match=r"torch\.autocast"):
+        strategy.train(benchmark_of(random_tasks(dtype=torch.bfloat16)).train_stream)
+    assert strategy.clock.train_iterations == 0
 
 
 @pytest.mark.parametrize("frozen", ["3", "3.weight", "3.bias"])

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_dgp import DGPPlugin, GPMPlugin, IGRPlugin, per_task_first_layer
-from avalanche_dgp.errors import IncompatibleError, ProjectionWarning
+from avalanche_dgp.errors import IncompatibleError
 from tests.support import (
     ROOT,
     assert_keeps,
@@ -281,8 +281,7 @@ def test_an_online_stream_with_a_first_layer_per_task():
 def test_a_change_of_task_labels_ends_a_task_in_a_stream_without_boundaries():
     plugin = DGPPlugin(n_samples=4)
     stream = split_online_stream(benchmark_of(random_tasks(sizes=(9, 9, 9))).train_stream, 2)
-    with pytest.warns(ProjectionWarning, match="hides its task boundaries"):
-        strategy_of(mlp(), [plugin]).train(stream)
+    strategy_of(mlp(), [plugin]).train(stream)
     assert plugin.state.tasks_seen == 3
 
 

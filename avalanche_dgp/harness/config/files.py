@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from avalanche_dgp.core.scores import POOLED
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.harness.config.schema import (
     AttackSettings,
@@ -15,6 +16,7 @@ from avalanche_dgp.harness.config.schema import (
     base_method,
     extensions,
     parts_of,
+    revision_of,
     short_name,
 )
 from avalanche_dgp.harness.config.yaml_reader import MAX_BYTES, MAX_DEPTH, parse_yaml
@@ -56,6 +58,7 @@ def load_whole_config(
     layers = [*_layers(str(source), Path(), ()), _located(nested(settings or {}), Path())]
     method = next((str(x["method"]) for x in reversed(layers) if "method" in x), "dgp")
     merged: Layer = {}
+    aimed_at: list[str] = []
     named = [*beside, *(str(x[k]) for x in layers for k in ("method", "defense") if k in x)]
     for layer in layers:
         per_method = layer.pop("per_method", None) or {}
@@ -63,9 +66,7 @@ def load_whole_config(
             isinstance(extra, dict) for extra in per_method.values()
         ):
             raise OptionError("per_method maps a method to settings, as in {sgd: {lr: 0.1}}.")
-        for name in per_method:
-            _check_method(name, "Each key of per_method")
-        named += per_method
+        aimed_at += per_method
         # Within a layer the method's own values win, and a later layer wins over both.
         for part in (layer, *(per_method.get(n, {}) for n in (base_method(method), method))):
             _merge(merged, part)
@@ -73,9 +74,13 @@ def load_whole_config(
         merged["attacks"] = [name.strip() for name in merged["attacks"].split(",")]
     for key in ("attacks", "epsilons", "augment"):  # all of their lines may be commented out
         merged[key] = [] if merged.get(key) is None else merged[key]
-    config = _validated(merged)
+    config = _validated(merged | {"revision": revision_of(method)})
     check_names(config)
-    sections = {short_name(p) for name in (*METHODS, *DEFENSES, *named) for p in parts_of(name)}
+    for name in aimed_at:
+        _check_method(name, "Each key of per_method")
+    sections = {
+        short_name(p) for name in (*METHODS, *DEFENSES, *named, *aimed_at) for p in parts_of(name)
+    }
     for section in config.options:
         choice("A section of options", section, sorted(sections))
     return config
@@ -102,6 +107,8 @@ def check_names(config: Config) -> None:
     MODELS.check(config.model)
     for attack in config.attack_settings.values():
         ATTACKS.check(attack.kind)
+    if taken := {"clean", *POOLED} & {*config.attacks}:
+        raise OptionError(f"No attack may be named {min(taken)}. Rename it.")
 
 
 def _check_method(name: str, setting: str) -> None:

@@ -6,12 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from avalanche_dgp.core.scores import pools
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime.options import choice
 
 # What a method builds on if it needs a base and its name gives none, as in "sgp".
 _DEFAULT_BASE = "gpm"
+# How often each method's behaviour has changed. A run keeps its count, and so its own folder.
+_REVISIONS = {"moment-replay": 1}
+_EXAM = {"dataset", "image_size", "pixel_max", "channels", "stream", "scenario", "seed", "n_tasks"}
+_EXAM |= {"classes_per_task", "class_order", "validation", "test_samples", "attack_settings"}
 
 
 def _as_whole(value: object) -> object:
@@ -30,6 +35,10 @@ def parts_of(method: str) -> list[str]:
     source, colon, names = method.rpartition(":")
     first, *others = names.split("+")
     return [source + colon + first, *others]
+
+
+def revision_of(method: str) -> int:
+    return sum(_REVISIONS.get(part, 0) for part in parts_of(method))
 
 
 def base_method(method: str) -> str:
@@ -89,6 +98,7 @@ class Config(Settings):
     preset: str
     benchmark: Annotated[str, Field(min_length=1)]
     method: str = "dgp"
+    revision: int = 0
     defense: str = "igr"
     seed: Annotated[Whole, Field(ge=0)] = 0
 
@@ -146,8 +156,6 @@ class Config(Settings):
                 f"epsilons are in pixels from 0 to 1, so write {eps:g}/255. For L2, set "
                 "epsilon_attack to an attack in that norm."
             )
-        if {"clean", "worst", "worst-l2"} & set(self.attacks):
-            raise OptionError("No attack may be named clean or worst. Rename it.")
         if self.momentum and self.optimizer != "sgd":
             raise OptionError(f"momentum has no effect on {self.optimizer}. Remove it.")
         if self.lr_schedule == "plateau" and not self.patience:
@@ -183,6 +191,19 @@ class Config(Settings):
             return named.model_copy(update={"step_size": None})  # which must grow with ε
         is_l2 = {self.attack_settings[name].norm for name in self.attacks} == {"l2"}
         return AttackSettings(kind="pgd", eps=0.0, steps=30, norm="l2" if is_l2 else "linf")
+
+    @property
+    def pools(self) -> dict[str, list[str]]:
+        return pools({name: self.attack_settings[name].norm for name in self.attacks})
+
+    @property
+    def exam(self) -> dict[str, Any]:
+        """All that decides which samples a run is scored on, and under which attacks."""
+        return self.in_effect().model_dump(include=_EXAM)
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.revision != revision_of(self.method)
 
     @property
     def is_routed(self) -> bool:

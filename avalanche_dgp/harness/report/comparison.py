@@ -100,7 +100,7 @@ def _by_seed(group: Group, evaluation: str) -> dict[int, float]:
 def _exam(group: Group, evaluation: str) -> object:
     """Two figures compare only if they were taken on the same data under the same attack."""
     config, data = group.config, group.runs[0].data
-    names = config.attacks if evaluation.startswith("worst") else [evaluation]
+    names = config.pools.get(evaluation, [evaluation])
     attacks = [config.attack_settings[name] for name in names if name in config.attack_settings]
     stream = {"stream", "scenario", "n_tasks", "classes_per_task", "class_order", "validation"}
     return (

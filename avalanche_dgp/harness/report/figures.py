@@ -13,7 +13,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from avalanche_dgp.core.transfer import average_accuracy
+from avalanche_dgp.core.scores import POOLED, average_accuracy
 from avalanche_dgp.harness.report.comparison import interval
 from avalanche_dgp.harness.report.formats import printable
 from avalanche_dgp.harness.report.groups import (
@@ -122,11 +122,7 @@ def _figures(series: list[_Series]) -> Iterator[tuple[str, str, Figure]]:
 
 
 def _accuracy(series: list[_Series]) -> Figure:
-    names = [
-        name
-        for name in evaluations_of([line.group for line in series])
-        if not name.startswith("worst")
-    ]
+    names = [name for name in evaluations_of([line.group for line in series]) if name not in POOLED]
     figure, panels = _panels(len(names))
     for name, panel in zip(names, panels, strict=True):
 
@@ -162,7 +158,7 @@ def _against_setting(series: list[_Series], key: str, title: str) -> Figure:
     values = [line.group.setting(key) for members in lines.values() for line in members]
     are_numbers = all(type(value) in (int, float) for value in values)
     place: Any = float if are_numbers else lambda value: _plain(spell_setting(value))
-    names = [name for name in evaluations_of(groups) if not name.startswith("worst")]
+    names = [name for name in evaluations_of(groups) if name not in POOLED]
     figure, panels = _panels(len(names))
     for name, panel in zip(names, panels, strict=True):
         for label, members in lines.items():
@@ -229,11 +225,7 @@ def _influence(series: list[_Series]) -> Figure:
 
 
 def _matrices(series: list[_Series]) -> Figure:
-    names = [
-        name
-        for name in evaluations_of([line.group for line in series])
-        if not name.startswith("worst")
-    ]
+    names = [name for name in evaluations_of([line.group for line in series]) if name not in POOLED]
     figure = Figure((2.5 * len(names) + 2, 2.3 * len(series) + 0.8), layout="constrained")
     grid = figure.subplots(len(series), len(names), squeeze=False)
     for line, panels in zip(series, grid, strict=True):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
+from avalanche_dgp.core.scores import POOLED
 from avalanche_dgp.harness.report.groups import Group
 from avalanche_dgp.harness.results import Result
 
@@ -35,11 +36,7 @@ def _of(result: Result) -> Iterator[str]:
     for name, value in accuracy.items():
         if not 0 <= value <= 100:
             yield f"{name} accuracy is {value:.1f}, outside 0 to 100."
-        if (
-            name not in ("clean", "worst", "worst-l2")
-            and "clean" in accuracy
-            and exceeds(name, "clean")
-        ):
+        if name not in ("clean", *POOLED) and "clean" in accuracy and exceeds(name, "clean"):
             yield f"{name} accuracy ({value:.1f}) is above clean ({accuracy['clean']:.1f})."
     measured = {name: attack for name, attack in settings.items() if name in accuracy}
     for weak, single_step in measured.items():

@@ -76,10 +76,11 @@ class Group:
 
     @property
     def evaluations(self) -> list[str]:
-        norms = [attack.norm for attack in self.config.attack_settings.values()]
-        # The worst of one attack is that attack.
-        repeats = {"worst": norms.count("linf") or len(norms), "worst-l2": norms.count("l2")}
-        names = [name for name in self.runs[0].summary if repeats.get(name, 2) > 1]
+        run, pools = self.runs[0], self.config.pools
+        # A pool says nothing new if it is one attack, or the pool before it.
+        new = [n for n, own in pools.items() if own[1:] and (n == "worst" or own != pools["worst"])]
+        names = [name for name in run.summary if name not in pools or name in new]
+        names = [name for name in names if not any(r.is_estimate(name) for r in self.runs)]
         return [name for name in names if not self.attacks or name in ("clean", *self.attacks)]
 
     @property
@@ -137,7 +138,7 @@ def _tell_apart(groups: list[Group]) -> None:
     twins = defaultdict(list)
     data = _differences([{"data": group.runs[0].data.digest[:6]} for group in groups])
     for group, own in zip(groups, data, strict=True):
-        group.distinction = own
+        group.distinction = own | ({"revision": "old"} if group.config.is_outdated else {})
         twins[group.label, group.defense, describe(group.changes)].append(group)
     for alike in twins.values():
         settings = [

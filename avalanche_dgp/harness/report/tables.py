@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from avalanche_dgp.core.scores import POOLED
 from avalanche_dgp.harness.config.schema import AttackSettings
 from avalanche_dgp.harness.report.comparison import Interval, difference, interval, is_best
 from avalanche_dgp.harness.report.flags import flags
@@ -40,7 +41,7 @@ def build_tables(groups: Sequence[Group]) -> list[Table]:
 
 def evaluations_of(groups: Sequence[Group]) -> list[str]:
     names = dict.fromkeys(name for group in groups for name in group.evaluations)
-    return sorted(names, key=lambda name: (name != "clean", name.startswith("worst")))
+    return sorted(names, key=lambda name: (name != "clean", name in POOLED))
 
 
 def setting_columns(groups: Sequence[Group]) -> Columns:

@@ -11,7 +11,8 @@ from typing import Any
 from avalanche.core import BasePlugin
 from avalanche.training.templates.base import BaseTemplate
 
-from avalanche_dgp.attacks import Attack, Transfer
+from avalanche_dgp.attacks import Attack, LibraryAttack, Transfer
+from avalanche_dgp.attacks.base import budget_of
 from avalanche_dgp.attacks.foreign import from_class, library_of
 from avalanche_dgp.benchmarks import load_npz
 from avalanche_dgp.errors import OptionError
@@ -61,7 +62,10 @@ def build_attack(settings: AttackSettings, seed: int) -> Attack:
     given |= settings.options
     if factory is Transfer and isinstance(source := given.get("source"), str):
         given["source"] = load_model(source)
-    return _called(factory, given, place)
+    attack = _called(factory, given, place)
+    if budget_of(attack) is None:  # the settings state it
+        return LibraryAttack(attack=attack, eps=settings.eps, norm=settings.norm)
+    return attack
 
 
 def options_in_effect(config: Config) -> dict[str, dict[str, Any]]:
@@ -108,7 +112,7 @@ def _defaults(factory: Callable[..., Any]) -> dict[str, Any]:
         name: None if parameter.default is parameter.empty else parameter.default
         for name, parameter in inspect.signature(factory).parameters.items()
         if name not in _SUPPLIED
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        and parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     }
 
 

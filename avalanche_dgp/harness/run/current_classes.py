@@ -6,7 +6,7 @@ import torch
 
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import PatchingPlugin, Strategy, class_names
+from avalanche_dgp.integration.plugin import Plugin, Strategy, class_names
 from avalanche_dgp.integration.replay import rehearses
 from avalanche_dgp.integration.structure import growing_classifiers
 from avalanche_dgp.runtime.patching import patched
@@ -14,7 +14,7 @@ from avalanche_dgp.runtime.patching import patched
 _NEED_OLD_CLASSES = {"GEMPlugin", "AGEMPlugin", "LwFPlugin", "JointTraining"}
 
 
-class CurrentClassesOnly(PatchingPlugin):
+class CurrentClassesOnly(Plugin):
     """Goes first, so that it covers a step's attack too. Evaluation sees every class so far."""
 
     leaves_gradients_alone = True

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from avalanche_dgp.core.transfer import average_accuracy, backward_transfer
+from avalanche_dgp.core.scores import POOLED, average_accuracy, backward_transfer
 from avalanche_dgp.errors import RobustnessWarning
 from avalanche_dgp.harness.config.schema import AttackSettings, Config
 from avalanche_dgp.harness.results import RELEASED_CURVE
 from avalanche_dgp.harness.run.catalog import build_attack
 from avalanche_dgp.integration.plugin import Strategy
 from avalanche_dgp.metrics import Count, GradientProbe, measure_robustness
-from avalanche_dgp.metrics.robustness import CERTIFIED, CLEAN, WORST, is_worst
+from avalanche_dgp.metrics.scoring import CERTIFIED, CLEAN
 from avalanche_dgp.metrics.subspaces import DecoupledSpaces
 from avalanche_dgp.runtime.randomness import derive_seed
 
@@ -32,24 +32,12 @@ def counts_on_task(
         seed=derive_seed(seed, task),
         # Each call of the sieve pays for an audit.
         batch_size=1024 if any(attack.kind == "sieve" for attack in attacks.values()) else 256,
-        cap_worst=False,
     )
-
-
-def capped(name: str, accuracies: Mapping[str, Any], config: Config) -> Any:
-    """The ACC of `name`. An estimate of the worst case must not stand above any of its attacks."""
-    if not is_worst(name) or accuracies[name] is None:
-        return accuracies[name]
-    norms = sorted({config.attack_settings[each].norm for each in config.attacks}, reverse=True)
-    own = [
-        each for each in config.attacks if config.attack_settings[each].norm == norms[name != WORST]
-    ]
-    return min(accuracies[each] for each in (name, *own))
 
 
 @contextmanager
 def doubts_kept(kept: list[str]) -> Iterator[None]:
-    """A warning that a figure is too high must stay with the figure. It is still shown."""
+    """A warning about a figure must stay with the figure. It is still shown."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RobustnessWarning)
         yield
@@ -91,10 +79,6 @@ class Measurements:
             if config and config.scenario != "task":
                 after = [average_accuracy(matrix[t][: t + 1]) for t in range(task + 1)]
                 summary[name]["average"] = average_accuracy(after)
-        if config:
-            accuracies = {name: scores["acc"] for name, scores in summary.items()}
-            for name, scores in summary.items():
-                scores["acc"] = capped(name, accuracies, config)
         return summary
 
     def measure(self, config: Config, strategy: Strategy, stream: Any, task: int) -> None:
@@ -129,8 +113,8 @@ class Measurements:
         is_due = {"all": True, "ends": is_last or task == seen, "last": is_last}
         due = {n: s for n, s in config.attack_settings.items() if is_due[s.schedule]}
         counts = counts_on_task(strategy.model, dataset, due, config.seed, seen)
-        if len(due) < len(config.attacks):  # the worst of some attacks is not the worst case
-            counts = {name: count for name, count in counts.items() if not is_worst(name)}
+        if len(due) < len(config.attacks):  # only all of them make the worst case
+            counts = {name: count for name, count in counts.items() if name not in POOLED}
         size = config.n_tasks
         for name in due:
             if (certified := counts.pop(name + CERTIFIED, None)) and is_last:
@@ -138,8 +122,10 @@ class Measurements:
                 self.certified_routes[name] = so_far + 100 * certified.accuracy / size
         for name, count in counts.items():
             matrix = self.matrices.setdefault(name, [[None] * size for _ in range(size)])
-            matrix[task][seen] = 100 * count.correct / count.total
-            self.sample_counts.setdefault(name, [0] * size)[seen] = count.total
+            totals = self.sample_counts.setdefault(name, [0] * size)
+            for row in matrix if totals[seen] != count.total else ():
+                row[seen] = None  # a resumed run may hold an estimate, which is no such count
+            matrix[task][seen], totals[seen] = 100 * count.correct / count.total, count.total
 
     def _epsilon_curve(self, config: Config, strategy: Strategy, stream: Any) -> None:
         budgets = sorted(set(config.epsilons))

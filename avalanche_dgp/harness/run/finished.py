@@ -10,19 +10,19 @@ from pydantic import BaseModel
 from tabulate import tabulate
 from torch import nn
 
+from avalanche_dgp.core.scores import POOLED
 from avalanche_dgp.errors import DataError, OptionError
 from avalanche_dgp.harness.config.files import with_attacks
 from avalanche_dgp.harness.config.schema import AttackSettings, Config
 from avalanche_dgp.harness.report.tables import spell_budget
 from avalanche_dgp.harness.results import FILE_NAME, load_result
 from avalanche_dgp.harness.run import assembly, provenance
-from avalanche_dgp.harness.run.evaluation import capped, counts_on_task, doubts_kept
+from avalanche_dgp.harness.run.evaluation import counts_on_task, doubts_kept
 from avalanche_dgp.harness.run.runner import CHECKPOINT_NAME, Run
 from avalanche_dgp.integration.checkpoint import load_weights
 from avalanche_dgp.metrics import Audit, audit
-from avalanche_dgp.metrics.robustness import is_worst
 from avalanche_dgp.runtime.randomness import private_randomness
-from avalanche_dgp.runtime.storage import PathLike, write_text
+from avalanche_dgp.runtime.storage import PathLike, load_tensors, write_text
 
 
 class Evaluation(BaseModel):
@@ -64,11 +64,10 @@ class FinishedRun:
                 counts_on_task(self.model, each.dataset, config.attack_settings, config.seed, task)
                 for task, each in enumerate(self.stream)
             ]
-        names = [name for name in rows[0] if not is_worst(name) or config.attacks[1:]]
+        names = [name for name in rows[0] if name not in POOLED or config.attacks[1:]]
         accuracies = {n: [100 * row[n].correct / row[n].total for row in rows] for n in names}
-        means = {name: fmean(per_task) for name, per_task in accuracies.items()}
         evaluation = Evaluation(
-            acc={name: capped(name, means, config) for name in means},
+            acc={name: fmean(per_task) for name, per_task in accuracies.items()},
             accuracies=accuracies,
             sample_counts={name: [row[name].total for row in rows] for name in accuracies},
             attack_settings=config.attack_settings,
@@ -91,11 +90,11 @@ class FinishedRun:
         return found, found.save(self.folder, f"audit-{found.norm}-{found.eps:.4g}")
 
 
-def load_run(folder: PathLike, *, data: PathLike = "data", device: str = "cpu") -> FinishedRun:
+def load_run(folder: PathLike, *, data: PathLike | None = None, device: str = "cpu") -> FinishedRun:
     """The run in this folder, with its final model in eval mode.
 
     The model is built as the run built it, so this reads the data, and runs any code of the
-    user's that the config names.
+    user's that the config names. `data` is by default where the run found it.
     """
     place = Path(folder).expanduser()
     found = [place] if place.is_file() else sorted(place.rglob(FILE_NAME))
@@ -112,6 +111,9 @@ def load_run(folder: PathLike, *, data: PathLike = "data", device: str = "cpu") 
         raise DataError(
             f"{checkpoint}, which holds the model, is missing. Restore it, or run again."
         )
+    if data is None:
+        recorded = load_tensors(checkpoint).get("extra", {}).get("data", "data")
+        data = recorded if Path(recorded).is_dir() else "data"
     with private_randomness("load_run"):
         run = Run(result.config, Path(data), assembly.pick_device(device), quiet=True)
         run.require_same(result.config, result.data.digest, result.code, path)

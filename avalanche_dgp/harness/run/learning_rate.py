@@ -20,10 +20,6 @@ class LearningRate(Plugin):
         super().__init__()
         self._config = config
 
-    def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        if self._config.layer_lr:
-            lifetimes(strategy)
-
     def before_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         if self._config.fresh_optimizer:
             strategy.optimizer.state.clear()

@@ -9,7 +9,7 @@ import torch
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.integration.adapter import logits_of
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import PatchingPlugin, Strategy
+from avalanche_dgp.integration.plugin import Plugin, Strategy
 from avalanche_dgp.runtime.patching import patched
 
 
@@ -19,7 +19,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-class HalfPrecision(PatchingPlugin):
+class HalfPrecision(Plugin):
     """Goes first, so that it covers every forward pass of a step, those of an attack included."""
 
     leaves_gradients_alone = True

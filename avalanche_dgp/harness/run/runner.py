@@ -31,6 +31,7 @@ from avalanche_dgp.integration.checkpoint import (
     stored_bytes,
 )
 from avalanche_dgp.integration.plugin import Strategy
+from avalanche_dgp.metrics.masking import require_running_statistics
 from avalanche_dgp.runtime.modes import repeatable
 from avalanche_dgp.runtime.randomness import derive_seed, seed_everything
 from avalanche_dgp.runtime.storage import PathLike, load_tensors
@@ -67,6 +68,12 @@ def run(
             job.require_same(result.config, result.data.digest, result.code, path)
             job.say("finished already")
             return result
+        if config.is_outdated:
+            raise OptionError(
+                f"{config.method} has changed since. Build the config by load_config."
+            )
+        if config.attacks or config.epsilons:
+            require_running_statistics(job.model)
         save_sample_sheet(job.data, directory / "samples.png")
         with Tracker(config, directory, wandb, group) as tracker, repeatable():
             result = job.complete(directory / CHECKPOINT_NAME, tracker)
@@ -93,7 +100,7 @@ def _exclusive(directory: Path, wait: bool) -> Iterator[None]:
 
 class Run:
     def __init__(self, config: Config, data_root: Path, device: torch.device, quiet: bool) -> None:
-        self.config, self.device, self.quiet = config, device, quiet
+        self.config, self.data_root, self.device, self.quiet = config, data_root, device, quiet
         data = self.data = assembly.load_data(config, data_root)
         self.say(f"read {data.describe()}")
         self.digest, self.code = data.digest(), catalog.code_digest(config)
@@ -156,6 +163,7 @@ class Run:
         def save() -> None:
             extra: dict[str, Any] = {
                 "config": config.model_dump(),
+                "data": str(self.data_root.expanduser().resolve()),
                 "digest": self.digest,
                 "code": self.code,
                 "commit": commit,
@@ -164,7 +172,7 @@ class Run:
             try:
                 save_checkpoint(strategy, checkpoint, extra=extra)
             except StateError as error:  # a plugin of the user's, whose state we cannot know
-                save_weights(strategy, checkpoint)
+                save_weights(strategy, checkpoint, extra)
                 if record.tasks_measured == 0:
                     self.say(f"if it is stopped, this run starts again: {error}")
 

@@ -17,17 +17,6 @@ from avalanche_dgp.harness.run.sweep import combinations
 from avalanche_dgp.runtime.options import choice
 from avalanche_dgp.runtime.storage import PathLike
 
-# A trial would win by these through being scored on something easier.
-_NOT_TUNABLE = (
-    "validation",
-    "seed",
-    "attack",
-    "dataset",
-    "n_tasks",
-    "classes_per_task",
-    "scenario",
-)
-
 
 @dataclass(frozen=True)
 class Search:
@@ -76,23 +65,24 @@ def plan_searches(
     """Each method tries the combinations of those settings in the grid that act on it."""
     if not grid:
         raise OptionError("Give the values to try, as in --grid 'lr=[0.01,0.05]'.")
-    if unfit := [key for key in grid if key.startswith(_NOT_TUNABLE) or key == "method"]:
-        raise OptionError(f"{unfit[0]} changes what is scored. Take it out of --grid.")
 
     def config(method: str, values: Mapping[str, Any]) -> Config:
-        return load_whole_config(source, {**settings, **values, "method": method}, beside=methods)
+        return load_whole_config(source, {**settings, "method": method, **values}, beside=methods)
 
     def acts(key: str, method: str) -> bool:
-        tried = [{}, *combinations({key: grid[key]})]
-        return len({config(method, values).in_effect().fingerprint() for values in tried}) > 1
+        plain, *tried = (config(method, v) for v in [{}, *combinations({key: grid[key]})])
+        # A trial would win through being scored on something easier.
+        if any((each.exam, each.method) != (plain.exam, method) for each in tried):
+            raise OptionError(f"{key} changes what is scored. Take it out of --grid.")
+        return any(each.in_effect() != plain.in_effect() for each in tried)
 
     searches = []
     for method in methods:
         own = {key: values for key, values in grid.items() if acts(key, method)}
         trials = [(values, config(method, values)) for values in combinations(own)]
-        if not (first := trials[0][1]).validation:
+        if not (plain := config(method, {})).validation:
             raise OptionError("Trials must not see the test data. Give --validation above 0.")
-        names = ["clean", *first.attacks, *["worst"] * bool(first.attacks)]
+        names = ["clean", *plain.attacks, *plain.pools]
         searches.append(Search(method, trials, choice("--by", by or names[-1], names)))
     if len({len(search.trials) for search in searches}) > 1:
         counts = ", ".join(f"{search.method} {len(search.trials)}" for search in searches)

@@ -1,36 +1,41 @@
-"""Avalanche's DER, for models with parts per task."""
+"""Avalanche's DER, for models with parts per task or with a growing head."""
 
 from typing import Any
 
 from avalanche import training as stock
-from avalanche.training.supervised.der import ClassBalancedBufferWithLogits
 from torch import Tensor, nn
 
 from avalanche_dgp.integration.adapter import ModelCall
-from avalanche_dgp.integration.plugin import Strategy
 from avalanche_dgp.models.task_routing import MASK_VALUE
 from avalanche_dgp.runtime.patching import patched
 
 
 class DER(stock.DER):
-    """Avalanche records the logits without a task label, which such a model cannot do."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.storage_policy = _BufferOfTasks(self.mem_size)
+    """The repaired strategy, for use without any plugin of ours."""
 
     def _after_forward(self, **kwargs: Any) -> None:
-        """A class that a growing head had masked has no logit to return to."""
-        if self.replay_loader is not None:
-            now, stored = self.mb_output[: self.batch_size_mem].detach(), self.batch_logits
-            self.batch_logits: Tensor = stored.where(stored != MASK_VALUE, now)
-        super()._after_forward(**kwargs)
+        without_masked_logits(self, super()._after_forward, **kwargs)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        buffer = self.storage_policy
+        update = buffer.update
+        with patched(buffer, "update", lambda s, **k: with_task_label(buffer, update, s, **k)):
+            super()._after_training_exp(**kwargs)
 
 
-class _BufferOfTasks(ClassBalancedBufferWithLogits):
-    def update(self, strategy: Strategy, **kwargs: Any) -> None:
-        with patched(strategy, "model", _OneTask(strategy.model, strategy.experience.task_label)):
-            super().update(strategy, **kwargs)
+def without_masked_logits(strategy: Any, after_forward: Any, **kwargs: Any) -> None:
+    """A class that a growing head had masked has no logit to return to."""
+    if strategy.replay_loader is not None:
+        now, stored = strategy.mb_output[: strategy.batch_size_mem].detach(), strategy.batch_logits
+        strategy.batch_logits = stored.where(stored != MASK_VALUE, now)
+    after_forward(**kwargs)
+
+
+def with_task_label(buffer: object, update: Any, strategy: Any, **kwargs: Any) -> None:
+    """Avalanche records the logits without one."""
+    task = min(getattr(strategy.experience, "task_labels", [0]))
+    with patched(strategy, "model", _OneTask(strategy.model, task)):
+        update(strategy, **kwargs)
 
 
 class _OneTask(nn.Module):

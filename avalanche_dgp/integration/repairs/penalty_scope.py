@@ -16,8 +16,6 @@ class SharedLayersOnly(Plugin):
     pattern `only` narrows EWC's penalty further.
     """
 
-    only = "*"  # for a plugin that was pickled without it
-
     def __init__(self, method: EWCPlugin | SynapticIntelligencePlugin, only: str = "*") -> None:
         super().__init__()
         self.method, self.only = method, only

@@ -1,28 +1,24 @@
-"""Avalanche's Synaptic Intelligence, repaired so that it acts on a CPU."""
+"""Avalanche's Synaptic Intelligence saves weights with `.cpu()`, which on a CPU is no copy. They
+then follow the live ones, and both importance and penalty are always zero."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from avalanche.training.plugins import SynapticIntelligencePlugin
 
-from avalanche_dgp.integration.plugin import Strategy
-
 
 class RepairedSIPlugin(SynapticIntelligencePlugin):
-    """Avalanche saves weights with `.cpu()`, which on a CPU is no copy.
+    """Synaptic Intelligence that acts on a CPU, for a strategy with no other plugin of ours."""
 
-    The saved weights then follow the live ones, and both importance and penalty are always zero.
-    """
+    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        with_copies(self, super().before_training_exp, strategy, **kwargs)
 
-    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
-        super().before_training_exp(strategy, **kwargs)
-        _detach_from_weights(self.ewc_data[0])
-
-    def before_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
-        super().before_training_iteration(strategy, **kwargs)
-        _detach_from_weights(self.syn_data["old_theta"])
+    def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        with_copies(self, super().before_training_iteration, strategy, **kwargs)
 
 
-def _detach_from_weights(saved: Mapping[str, Any]) -> None:
-    for entry in saved.values():
-        entry.data = entry.data.clone()
+def with_copies(plugin: Any, callback: Any, strategy: Any, **kwargs: Any) -> None:
+    callback(strategy, **kwargs)
+    live = {parameter.data_ptr() for parameter in strategy.model.parameters()}
+    for entry in (*plugin.ewc_data[0].values(), *plugin.syn_data["old_theta"].values()):
+        if entry.data.data_ptr() in live:
+            entry.data = entry.data.clone()

@@ -1,9 +1,17 @@
-"""ACC and BWT (Eq. 20 of the DGP paper), from accuracies after and on each task."""
+"""How accuracies are summed up: over tasks (Eq. 20 of the DGP paper), and over attacks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 Row = Sequence[float | None]
+POOLED = ("worst", "worst-l2", "union")
+
+
+def pools(norms: Mapping[str, str | None]) -> dict[str, list[str]]:
+    """The attacks behind each of the `POOLED` figures, given the norm that each one states."""
+    by_norm = [[name for name in norms if norms[name] == norm] for norm in ("linf", "l2")]
+    found = dict(zip(POOLED, filter(None, by_norm), strict=False))
+    return found | {"union": list(norms)} if norms else {}
 
 
 def average_accuracy(final: Row) -> float | None:

@@ -1,0 +1,182 @@
+"""Finds which samples a model gets right, clean and under each attack."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_dgp.attacks.base import Attack, Forward, ball, budget_of, check_input
+from avalanche_dgp.attacks.gradient import FGSM, log_odds, nan_gradient_error
+from avalanche_dgp.errors import DataError, DivergenceError, IncompatibleError
+from avalanche_dgp.integration.adapter import ActiveLogits, predicting
+from avalanche_dgp.integration.batches import Batch, Samples, random_subset, task_batches
+from avalanche_dgp.integration.structure import local_model
+from avalanche_dgp.metrics.masking import (
+    GradientCheck,
+    require_own_predictions,
+    require_running_statistics,
+)
+from avalanche_dgp.models.router import TaskRouter
+from avalanche_dgp.runtime.distributed import on_all_ranks, own_share
+from avalanche_dgp.runtime.modes import constant_weights, differentiable, evaluating
+from avalanche_dgp.runtime.randomness import private_randomness
+
+CLEAN, CERTIFIED = "clean", "-route-certified"
+# For "clean" and for each attack, one truth value a sample.
+Masks = dict[str, Tensor]
+
+
+class Scorer:
+    """Works on a seeded random order of the data set, of which each mask covers the start.
+
+    Attributes:
+        faults: the ways in which the model's gradient was found to mislead.
+    """
+
+    def __init__(self, model: Any, dataset: Samples, seed: int, batch_size: int) -> None:
+        if len(dataset) == 0:
+            raise DataError("There are no samples to evaluate. Leave this experience out.")
+        self._model, self._dataset, self._seed, self._batch_size = model, dataset, seed, batch_size
+        self._network: Any = local_model(model)
+        self._logits: dict[Any, ActiveLogits] = {}
+        self._checks: dict[Any, GradientCheck] = defaultdict(GradientCheck)
+        self.order = random_subset(len(dataset), None, "evaluation", seed)
+        self.faults: set[str] = set()
+
+    def first(self, n_samples: int | None) -> Tensor:
+        return torch.ones(len(self.order), dtype=torch.bool)[: n_samples or None]
+
+    @differentiable()
+    def withstood(self, attacks: Mapping[str, Attack], due: Masks) -> Masks:
+        """Of the samples that are `due` under each name, those that stay right."""
+        if attacks:
+            require_running_statistics(self._network)
+        parts = on_all_ranks(lambda: self._own_share(attacks, due))
+        self.faults |= {fault for _, faults in parts for fault in faults}
+        names = dict.fromkeys(name for right, _ in parts for name in right)
+        return {n: torch.stack([r[n] for r, _ in parts if n in r]).any(0) for n in names}
+
+    def _own_share(self, attacks: Mapping[str, Attack], due: Masks) -> tuple[Masks, list[str]]:
+        network, order = self._network, torch.tensor(self.order)
+        is_routed = isinstance(network, TaskRouter) and network.chooses_routes
+        score = self._on_every_route if is_routed else self._on_one_task
+        # By the data set's index.
+        wanted: Masks = defaultdict(lambda: torch.zeros(len(order), dtype=torch.bool))
+        right = {name: wanted[name].clone() for name in due}
+        for name, mask in due.items():
+            wanted[name][order[: len(mask)]] = mask
+        indices = order[torch.stack([*wanted.values()]).any(0)[order]].tolist()
+        with (
+            constant_weights(network),
+            evaluating(network),
+            predicting(self._model),
+            private_randomness("robustness", self._seed),
+        ):
+            loaded = task_batches(self._dataset, own_share(indices), self._batch_size, self._model)
+            for batch in (part for whole in loaded for part in whole.for_attacks()):
+                batch = batch._replace(y=batch.classes("Accuracy under attack"))
+                own = {name: wanted[name][batch.places] for name in due}
+                for name, mask in score(batch, attacks, own).items():
+                    right.setdefault(name, wanted[name].clone())[batch.places] = mask
+        right = {n: m[order[: len(due[n.removesuffix(CERTIFIED)])]] for n, m in right.items()}
+        return right, [check.fault for check in self._checks.values() if check.fault]
+
+    def _on_one_task(self, batch: Batch, attacks: Mapping[str, Attack], due: Masks) -> Masks:
+        if is_new := batch.task not in self._logits:
+            active = ActiveLogits.find(self._network, batch.task, batch.x, batch.extras)
+            self._logits[batch.task] = active
+        logits = self._logits[batch.task].given(batch.extras)
+        if len(logits.units) == 0:  # a head that is not trained yet gets nothing right
+            return {name: torch.zeros_like(mask) for name, mask in due.items()}
+        if is_new and attacks:
+            require_own_predictions(logits, batch.x)
+        y, on_all = logits.labels(batch.y), {n: a for n, a in attacks.items() if due[n].all()}
+        predictions, early = _clean_pass(logits, batch.x, y, on_all)
+        right = {name: mask & predictions.eq(y).cpu() for name, mask in due.items()}
+        for name, attack in attacks.items():
+            chosen = right[name].clone()
+            if name not in early and not chosen.all():
+                check_input(attack, batch.x)  # even where no sample is left to attack
+            if chosen.any() and len(logits.units) > 1:
+                members = slice(None) if chosen.all() else chosen
+                x, labels = batch.x[members], y[members]
+                found = early[name][members] if name in early else _run(attack, logits, x, labels)
+                if not found.sum().isfinite():
+                    raise nan_gradient_error()
+                with torch.no_grad():  # a tie, as of saturated outputs, is no win
+                    right[name][chosen] = (
+                        log_odds(_checked(logits(found)), labels).lt(0).all(1).cpu()
+                    )
+        if attacks and len(logits.units) > 1:
+            survivors = torch.stack([right[name] for name in attacks]).any(0)
+            self._checks[batch.task].add(logits, batch.x, y, survivors)
+        return right
+
+    def _on_every_route(self, batch: Batch, attacks: Mapping[str, Attack], due: Masks) -> Masks:
+        """Each route is attacked in the whole ball, wherever it is taken: the safe side."""
+        router = self._network
+        correct = _predict(router, batch.x).eq(batch.y).cpu()
+        right = {name: mask & correct for name, mask in due.items()}
+        for name, attack in attacks.items():
+            if (budget := budget_of(attack)) is None:
+                raise no_budget_error(name, "the routes within its reach are unknown")
+            check_input(attack, batch.x)
+            if not due[name].any():
+                continue
+            reach = router.reachable(*ball(attack, batch.x), budget.norm).cpu()
+            right[name + CERTIFIED] = reach.sum(1) == 1
+            for route in range(router.n_routes):
+                if (members := right[name] & reach[:, route]).any():
+                    part, every = batch.select(members)._replace(task=route), members[members]
+                    with router.pinned(route):
+                        found = self._on_one_task(part, {name: attack}, {name: every})
+                    right[name][members] = found[name]
+        return right
+
+
+def no_budget_error(name: str, consequence: str) -> IncompatibleError:
+    return IncompatibleError(
+        f"The attack {name!r} states no budget, so {consequence}. State it, as in "
+        "LibraryAttack(attack=your_attack, eps=8/255)."
+    )
+
+
+@torch.enable_grad()
+def _run(attack: Attack, logits: ActiveLogits, x: Tensor, y: Tensor) -> Tensor:
+    found = attack(logits, x.clone(), y)
+    if not isinstance(found, Tensor) or found.shape != x.shape:
+        raise IncompatibleError("An attack must return a tensor shaped like its input.")
+    return found
+
+
+def _clean_pass(
+    logits: ActiveLogits, x: Tensor, y: Tensor, attacks: Mapping[str, Attack]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The clean predictions. FGSM's only forward pass gives them too, so it comes along here."""
+    outputs: list[Tensor] = []
+
+    def noting(inputs: Tensor) -> Tensor:
+        outputs.append(_checked(logits(inputs)))
+        return outputs[-1]
+
+    for name, attack in attacks.items():
+        if type(attack) is FGSM and attack.eps > 0 and len(logits.units) > 1:
+            adversarial = attack(noting, x, y.clamp(min=0))
+            return outputs[0].argmax(1), {name: adversarial}
+    return _predict(logits, x), {}
+
+
+@torch.no_grad()
+def _predict(logits: Forward, x: Tensor) -> Tensor:
+    return _checked(logits(x)).argmax(1)
+
+
+def _checked(output: Tensor) -> Tensor:
+    if not output.isfinite().all():
+        raise DivergenceError(
+            "The model's output is NaN or infinite, so no accuracy can be given. Check the data "
+            "for NaN, or train again with a lower learning rate or IGR weight."
+        )
+    return output
