@@ -199,6 +199,7 @@ def _report(options: argparse.Namespace) -> int:
         group_results(load_results(*options.folders)),
         methods=_words(options.methods),
         attacks=_words(options.attacks),
+        columns=_words(options.columns),
         names=dict(pair.rpartition("=")[::2] for pair in options.rename),
         baseline=options.baseline,
     )

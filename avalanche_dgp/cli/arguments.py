@@ -70,6 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("--out", help="where the files go (report/ in the first DIR)")
     _add_list(report, "--methods", "METHOD", "show only these, in this order")
     _add_list(report, "--attacks", "NAME", "show only these, beside clean accuracy")
+    _add_list(report, "--columns", "KIND", "add any of interval, average, certified and size")
     _add_list(report, "--rename", "METHOD=NAME", "name a method's rows")
     report.add_argument("--baseline", metavar="METHOD", help="add paired differences from this")
     return parser

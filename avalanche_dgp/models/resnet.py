@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
+from avalanche_dgp.errors import OptionError
 from avalanche_dgp.models.cpu_layers import channels_last
 from avalanche_dgp.models.network import Network, feature_count, standardize
 from avalanche_dgp.registry import MODELS
@@ -76,34 +77,6 @@ class ResNet18(Network):
         )
 
 
-@MODELS.register("full-resnet18")
-class FullResNet18(Network):
-    """torchvision's 64 to 512 filters, behind the 3 × 3 stem that is usual for small images."""
-
-    def __init__(
-        self,
-        *,
-        input_shape: Sequence[int] = (3, 32, 32),
-        n_classes: int = 10,
-        first_layer: str = "shared",
-        multi_head: bool = True,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
-    ) -> None:
-        layers = OrderedDict(resnet18().named_children())
-        for name in ("conv1", "maxpool", "fc"):
-            del layers[name]
-        layers["flatten"] = nn.Flatten()
-        super().__init__(
-            prepare=standardize(mean, std),
-            first=_convolution(input_shape[0], 64, 1 if input_shape[-1] <= 32 else 2),
-            body=nn.Sequential(layers),
-            head=nn.Linear(512, n_classes),
-            first_layer=first_layer,
-            multi_head=multi_head,
-        )
-
-
 class _PreActivationBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -124,6 +97,8 @@ class _PreActivationBlock(nn.Module):
 class PreActResNet18(Network):
     """Adam-NSCL's pre-activation ResNet-18, with `width` to 8 × `width` filters."""
 
+    pre_activation = True
+
     def __init__(
         self,
         *,
@@ -135,20 +110,41 @@ class PreActResNet18(Network):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
-        widths = [options.whole("width", width) * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
-        layers: OrderedDict[str, nn.Module] = OrderedDict(
-            (f"block{i}", _PreActivationBlock(*pair)) for i, pair in enumerate(pairwise(widths), 1)
-        )
-        layers.update(norm=nn.BatchNorm2d(widths[-1]), relu=nn.ReLU())
-        layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
+        stages = _pre_activation_stages if self.pre_activation else _torchvision_stages
+        body = nn.Sequential(stages(options.whole("width", width)) | {"flatten": nn.Flatten()})
+        stride = 1 if self.pre_activation or input_shape[-1] <= 32 else 2
         super().__init__(
             prepare=standardize(mean, std),
-            first=_convolution(input_shape[0], width, 1),
-            body=nn.Sequential(layers),
-            head=nn.Linear(widths[-1], n_classes),
+            first=_convolution(input_shape[0], width, stride),
+            body=body,
+            head=nn.Linear(8 * width, n_classes),
             first_layer=first_layer,
             multi_head=multi_head,
         )
 
     def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
-        return super().forward_single_task(channels_last(x), task_label)
+        x = channels_last(x) if self.pre_activation else x
+        return super().forward_single_task(x, task_label)
+
+
+@MODELS.register("full-resnet18")
+class FullResNet18(PreActResNet18):
+    """The same with torchvision's blocks, which have a fixed width."""
+
+    pre_activation = False
+
+
+def _pre_activation_stages(width: int) -> OrderedDict[str, nn.Module]:
+    widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        (f"block{i}", _PreActivationBlock(*pair)) for i, pair in enumerate(pairwise(widths), 1)
+    )
+    layers.update(norm=nn.BatchNorm2d(widths[-1]), relu=nn.ReLU(), pool=nn.AdaptiveAvgPool2d(1))
+    return layers
+
+
+def _torchvision_stages(width: int) -> OrderedDict[str, nn.Module]:
+    if width != 64:
+        raise OptionError("This network has a width of 64. PreActResNet18 takes any.")
+    stages = resnet18().named_children()
+    return OrderedDict(stage for stage in stages if stage[0] not in ("conv1", "maxpool", "fc"))

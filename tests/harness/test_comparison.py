@@ -34,7 +34,32 @@ def test_differences_are_paired_and_the_mark_follows_their_interval(ours, is_bes
         paired = stats.ttest_rel(ours, BASE).confidence_interval()
         alone = stats.ttest_1samp(ours, 0).confidence_interval()
         found = [float(own[f"{a}_{b}"]) for a in ("difference", "acc") for b in ("low", "high")]
-        assert found == pytest.approx([*paired, *alone], abs=1e-3)
+        assert found == pytest.approx([*paired, alone.low, min(100, alone.high)], abs=1e-3)
+
+
+def test_the_latex_table_is_a_papers_until_more_columns_are_asked_for():
+    scores = {"clean": 97.0, "fgsm": 75.0, "pgd": 70.0}
+    results = [
+        result(method=m, seed=s, scores=scores, epochs=2) for m in ("gpm", "dgp") for s in (0, 1)
+    ]
+    latex = latex_report(group_results(results))
+    header, first, _ = cells_of(latex)
+    assert header == [
+        "method",
+        *(f"{n} {k}" for n in ("Clean", "FGSM", "PGD") for k in ("ACC", "BWT")),
+    ]
+    assert first[:2] == ["gpm", r"97.0 \ensuremath{\pm} 0.0"]
+    (caption,) = [line for line in latex.splitlines() if line.startswith(r"\caption")]
+    assert "over 2 seeds" in caption
+    assert "epochs" not in caption
+    assert "% All rows depart from the preset by epochs=2" in latex
+    more = latex_report(select(group_results(results), columns=["interval", "size"]))
+    assert len(cells_of(more)[0]) == len(header) + 3 + 2
+
+
+def cells_of(latex):
+    rows = [line.removesuffix(r"\\") for line in latex.splitlines() if line.endswith(r"\\")]
+    return [[cell.strip() for cell in row.split("&")] for row in rows]
 
 
 def test_a_row_under_a_weaker_attack_is_not_compared():
@@ -55,7 +80,7 @@ def test_a_sweeps_setting_is_a_column_and_an_axis():
         ("0.1", "0", "70.0"),
         ("0.1", "1", "71.0"),
     ]
-    assert "dgp & igr & 0.005 & reduced" in latex_report(groups)
+    assert ["dgp", "0.005", "2"] in [row[:3] for row in cells_of(latex_report(groups))]
     figure = next(d.figure for d in draw_figures(groups) if d.kind == "setting-lr")
     line = figure.axes[1].containers[1].lines[0]
     assert line.get_xydata().round(6).tolist() == [[0.005, 3.525], [0.02, 14.1], [0.1, 70.5]]

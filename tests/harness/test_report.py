@@ -7,7 +7,13 @@ import pytest
 
 from avalanche_dgp.errors import DataError, StateError
 from avalanche_dgp.harness.config.files import load_config, protocol_changes
-from avalanche_dgp.harness.report import draw_figures, group_results, load_results, terminal_report
+from avalanche_dgp.harness.report import (
+    draw_figures,
+    group_results,
+    load_results,
+    select,
+    terminal_report,
+)
 from avalanche_dgp.harness.report.flags import flags
 from avalanche_dgp.harness.report.formats import csv_report
 from avalanche_dgp.harness.results import Result
@@ -37,9 +43,9 @@ def test_means_over_seeds_stand_beside_the_paper_and_apart_from_reduced_runs(mon
     monkeypatch.setenv("COLUMNS", "200")
     full = [result(seed=s, scores={"clean": acc}) for s, acc in enumerate([96.0, 97.0, 101.0])]
     groups = group_results([*full, full[2], result(epochs=1, scores={"clean": 50.0})])
-    text = terminal_report(groups)
+    text = terminal_report(select(groups, columns=["interval"]))
     assert re.search(
-        r"dgp +igr +10 +full +3 +98\.0 ± 2\.6 \(97\.6\) +\[91.4, 104.6\] +-2\.0 ± 0\.0 \(-1\)", text
+        r"dgp +igr +10 +full +3 +98\.0 ± 2\.6 \(97\.6\) +\[91.4, 100.0\] +-2\.0 ± 0\.0 \(-1\)", text
     )
     assert re.search(r"dgp +igr +1 +reduced +1 +50\.0 \(97\.6\)", text)
     assert all(note in text for note in ("epochs", "repeat a seed", "outside 0 to 100"))
@@ -91,8 +97,8 @@ def test_impossible_figures_are_flagged(options, expected):
 def test_an_attack_that_cannot_cover_its_radius_says_so():
     groups = group_results([result(scores={"clean": 97.0, "pgd": 80.0, "pgd-converged": 27.0})])
     text = terminal_report(groups)
-    assert "pgd: linf ε = 40/255 (reaches 20/255)," in text
-    assert "pgd-converged: linf ε = 40/255," in text
+    assert "PGD: L∞ ε = 40/255 (reaches 20/255)," in text
+    assert "pgd-converged: L∞ ε = 40/255," in text
     assert "reaches 20/255" in next(draw_figures(groups)).figure.axes[1].get_title()
 
 
@@ -135,7 +141,7 @@ def test_a_users_text_stays_text_in_every_format(cli, tmp_path):
     assert re.findall(r'(?:src|href)="(?!data:image/png|#)', page) == []
     assert page.count("<img") == len(list(out.glob("figures/*.png"))) == 5
     assert r"\<b\>\|x_y \& \$\\frac{" in (out / "table.md").read_text()
-    assert r"x\_y \& \$\textbackslash{}frac\{ 100\%" in (out / "table.tex").read_text()
+    assert r"x\_y \& \${\textbackslash}frac\{ 100\%" in (out / "table.tex").read_text()
     assert (out / "table.csv").read_text().splitlines()[1].startswith("'=1+1")
 
 

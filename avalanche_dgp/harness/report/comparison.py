@@ -9,6 +9,8 @@ from avalanche_dgp.errors import OptionError
 from avalanche_dgp.harness.report.groups import Group, by_benchmark, varied_settings
 from avalanche_dgp.runtime.options import choice
 
+COLUMNS = ("interval", "average", "certified", "size")
+
 
 class Interval(NamedTuple):
     """A mean and its 95% interval by Student's t, which one seed does not have."""
@@ -28,7 +30,11 @@ class Interval(NamedTuple):
 
 
 def interval(group: Group, evaluation: str) -> Interval | None:
-    return Interval.of([*_by_seed(group, evaluation).values()])
+    """Of the ACC, which cannot lie outside 0 to 100."""
+    found = Interval.of([*_by_seed(group, evaluation).values()])
+    if found is None or found.low is None or found.high is None:
+        return found
+    return Interval(found.mean, max(0.0, found.low), min(100.0, found.high))
 
 
 def difference(group: Group, other: Group | None, evaluation: str) -> Interval | None:
@@ -51,11 +57,13 @@ def select(
     *,
     methods: Sequence[str] = (),
     attacks: Sequence[str] = (),
+    columns: Sequence[str] = (),
     names: Mapping[str, str] | None = None,
     baseline: str | None = None,
 ) -> list[Group]:
     """The rows of these `methods`, under these `attacks`, with other `names` for methods.
 
+    `columns` adds any of "interval", "average", "certified" and "size" to the tables.
     Each row is compared with the row of the method `baseline` that has its defence and settings.
     """
     known = list(dict.fromkeys(group.method for group in groups))
@@ -63,9 +71,11 @@ def select(
         choice("A method to show, to rename (METHOD=NAME) or to compare with", method, known)
     for attack in attacks:
         choice("An attack to show", attack, sorted({e for g in groups for e in g.evaluations}))
+    for column in columns:
+        choice("A further column", column, COLUMNS)
     order = list(dict.fromkeys([*methods, baseline])) if methods else known
     chosen = [
-        replace(group, name=(names or {}).get(group.method), attacks=attacks)
+        replace(group, name=(names or {}).get(group.method), attacks=attacks, columns=columns)
         for group in groups
         if group.method in order
     ]

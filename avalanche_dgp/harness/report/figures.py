@@ -122,7 +122,7 @@ def _figures(series: list[_Series]) -> Iterator[tuple[str, str, Figure]]:
 
 
 def _accuracy(series: list[_Series]) -> Figure:
-    names = [name for name in evaluations_of([line.group for line in series]) if name not in POOLED]
+    names = _panel_names(series)
     figure, panels = _panels(len(names))
     for name, panel in zip(names, panels, strict=True):
 
@@ -158,7 +158,7 @@ def _against_setting(series: list[_Series], key: str, title: str) -> Figure:
     values = [line.group.setting(key) for members in lines.values() for line in members]
     are_numbers = all(type(value) in (int, float) for value in values)
     place: Any = float if are_numbers else lambda value: _plain(spell_setting(value))
-    names = [name for name in evaluations_of(groups) if name not in POOLED]
+    names = _panel_names(series)
     figure, panels = _panels(len(names))
     for name, panel in zip(names, panels, strict=True):
         for label, members in lines.items():
@@ -225,7 +225,7 @@ def _influence(series: list[_Series]) -> Figure:
 
 
 def _matrices(series: list[_Series]) -> Figure:
-    names = [name for name in evaluations_of([line.group for line in series]) if name not in POOLED]
+    names = _panel_names(series)
     figure = Figure((2.5 * len(names) + 2, 2.3 * len(series) + 0.8), layout="constrained")
     grid = figure.subplots(len(series), len(names), squeeze=False)
     for line, panels in zip(series, grid, strict=True):
@@ -242,6 +242,10 @@ def _matrices(series: list[_Series]) -> Figure:
                 axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     figure.colorbar(image, ax=grid, label="accuracy (%)", shrink=min(1, 2 / len(series)))
     return figure
+
+
+def _panel_names(series: list[_Series]) -> list[str]:
+    return [n for n in evaluations_of([line.group for line in series]) if n not in POOLED]
 
 
 def _panels(count: int) -> tuple[Figure, list[Any]]:

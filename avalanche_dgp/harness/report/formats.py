@@ -21,22 +21,13 @@ from avalanche_dgp.harness.report.groups import (
 from avalanche_dgp.harness.report.published import published
 from avalanche_dgp.harness.report.tables import Table, build_tables
 
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "±": r"$\pm$",
-    "ε": r"$\varepsilon$",
-    "–": "--",
-    "Δ": r"$\Delta$",
-    "*": "{*}",
-}
+_FLOAT = r"""\begin{table}
+\centering
+\caption{%s}
+\begin{adjustbox}{max width=\linewidth}
+%s
+\end{adjustbox}
+\end{table}"""
 
 
 def printable(text: str) -> str:
@@ -49,7 +40,7 @@ def _grid(table: Table, columns: Sequence[int], escape: Callable[[str], str], st
         [escape(table.header[i]) for i in columns],
         tablefmt=style,
         disable_numparse=True,
-        colalign=["left" if i in table.sections[0][:-1] else "right" for i in columns],
+        colalign=["left" if i < table.n_names else "right" for i in columns],
     )
 
 
@@ -57,7 +48,7 @@ def terminal_report(groups: Sequence[Group], *, notes: bool = True) -> str:
     """A table that is wider than the terminal goes on below, a few evaluations at a time."""
     width, blocks = shutil.get_terminal_size((120, 24)).columns, []
     for table in build_tables(groups):
-        labels = list(table.sections[0]) if notes else [0, 1]
+        labels = list(table.sections[0]) if notes else [0]
         parts: list[list[int]] = [[]]
         for section in table.sections[1:]:
             wider = _grid(table, [*labels, *parts[-1], *section], printable, "simple")
@@ -66,7 +57,10 @@ def terminal_report(groups: Sequence[Group], *, notes: bool = True) -> str:
             parts[-1] += section
         blocks.append(printable(table.title))
         blocks += [_grid(table, labels + part, printable, "simple") for part in parts]
-        lines = [*(table.notes if notes else []), *(f"FLAG: {flag}" for flag in table.flags)]
+        lines = [
+            *(table.notes + table.provenance if notes else []),
+            *(f"FLAG: {flag}" for flag in table.flags),
+        ]
         blocks += ["\n".join(map(printable, lines))] if lines else []
     return "\n\n".join(blocks) + "\n"
 
@@ -79,7 +73,7 @@ def _markdown(text: str) -> str:
 def markdown_report(groups: Sequence[Group]) -> str:
     blocks = []
     for table in build_tables(groups):
-        lines = [f"- {_markdown(note)}" for note in table.notes]
+        lines = [f"- {_markdown(note)}" for note in table.notes + table.provenance]
         lines += [f"- **Flag:** {_markdown(flag)}" for flag in table.flags]
         grid = _grid(table, range(len(table.header)), _markdown, "pipe")
         blocks += [f"## {_markdown(table.title)}", grid, "\n".join(lines)]
@@ -88,37 +82,22 @@ def markdown_report(groups: Sequence[Group]) -> str:
 
 def _latex(text: str) -> str:
     """A character that LaTeX has no command for is shown by its code point."""
-    foreign = {
-        "non_ascii_only": True,
-        "unknown_char_policy": "unihex",
-        "unknown_char_warning": False,
-    }
-    return "".join(
-        _LATEX.get(c) or unicode_to_latex(c, replacement_latex_protection="braces-all", **foreign)
-        for c in printable(text)
-    )
+    options = {"unknown_char_policy": "unihex", "unknown_char_warning": False}
+    encoded = unicode_to_latex(printable(text), **options)
+    # After a line break, either would be read as its argument.
+    return f"{{{encoded}}}" if encoded.startswith(("[", "*")) else encoded
 
 
 def latex_report(groups: Sequence[Group]) -> str:
+    """Tables for a paper. What only the authors need to know goes into comments."""
     blocks = ["% Needs \\usepackage{booktabs} and \\usepackage{adjustbox}."]
-    for table in build_tables(groups):
-        caption = " ".join([f"{table.title}.", *table.notes, *(f"Flag: {f}" for f in table.flags)])
-        header, *rows = (
-            " & ".join(map(_latex, row)) + r" \\" for row in [table.header, *table.rows]
-        )
-        alignment = ("l" * table.sections[0][-1]).ljust(len(table.header), "r")
-        lines = [
-            r"\begin{table}",
-            r"\centering",
-            r"\begin{adjustbox}{max width=\linewidth}",
-            rf"\begin{{tabular}}{{{alignment}}}",
-            *[r"\toprule", header, r"\midrule", *rows, r"\bottomrule"],
-            r"\end{tabular}",
-            r"\end{adjustbox}",
-            rf"\caption{{{_latex(caption)}}}",
-            r"\end{table}",
-        ]
-        blocks.append("\n".join(lines))
+    for table in build_tables(groups, for_paper=True):
+        grid = _grid(table, range(len(table.header)), _latex, "latex_raw")
+        for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+            grid = grid.replace(r"\hline", rule, 1)
+        comments = "".join(f"% {_latex(note)}\n" for note in table.provenance)
+        caption = _latex(" ".join([*table.notes, *(f"Flag: {flag}" for flag in table.flags)]))
+        blocks.append(comments + _FLOAT % (caption, grid))
     return "\n\n".join(blocks) + "\n"
 
 

@@ -37,9 +37,10 @@ class Group:
     repeats: int = 0
     # What tells the group from another that would otherwise read the same.
     distinction: dict[str, Any] = field(default_factory=dict)
-    # What `select` sets: the row's name, the attacks to show, and the row to compare it with.
+    # What `select` sets: the row's name, what it shows, and the row to compare it with.
     name: str | None = None
     attacks: Sequence[str] = ()
+    columns: Sequence[str] = ()
     baseline: "Group | None" = field(default=None, repr=False, compare=False)
 
     @property

@@ -21,22 +21,35 @@ from avalanche_dgp.harness.report.published import SWAPPED_COLUMNS, published
 # Each title, with a cell for each row.
 Columns = dict[str, list[str]]
 BEST = "*"
+_PROPER_NAMES = {"clean": "Clean", "fgsm": "FGSM", "pgd": "PGD", "apgd": "APGD", "sieve": "Sieve"}
+_PROPER_NAMES |= {"autoattack": "AutoAttack", "worst": "Worst", "union": "Union"}
+_PROPER_NAMES |= {"linf": "L∞", "l2": "L2"}
+_POOLS = {"worst": ["under every attack of one norm"], "union": ["under every attack"]}
 
 
 @dataclass(frozen=True)
 class Table:
-    """`sections` hold the places of columns that belong together. The first names the rows."""
+    """`sections` hold the places of columns that belong together. The first names the rows.
+
+    `notes` say what the figures are, and `provenance` how the runs relate to presets and papers.
+    """
 
     title: str
     header: list[str]
     rows: list[list[str]]
     sections: list[range]
     notes: list[str]
+    provenance: list[str]
     flags: list[str]
 
+    @property
+    def n_names(self) -> int:
+        return len(self.sections[0]) - ("seeds" in self.header)
 
-def build_tables(groups: Sequence[Group]) -> list[Table]:
-    return [_table(name, members) for name, members in by_benchmark(groups).items()]
+
+def build_tables(groups: Sequence[Group], *, for_paper: bool = False) -> list[Table]:
+    """A paper's table has no column that is the same in all rows, and no published figure."""
+    return [_table(name, own, for_paper) for name, own in by_benchmark(groups).items()]
 
 
 def evaluations_of(groups: Sequence[Group]) -> list[str]:
@@ -51,43 +64,48 @@ def setting_columns(groups: Sequence[Group]) -> Columns:
     }
 
 
-def _table(benchmark: str, groups: list[Group]) -> Table:
+def _table(benchmark: str, groups: list[Group], for_paper: bool) -> Table:
     names = {"method": [g.label for g in groups], "defence": [g.defense for g in groups]}
     names |= setting_columns(groups)
-    if any(group.protocol for group in groups):
+    if any(group.protocol for group in groups) and not for_paper:
         names["protocol"] = [group.protocol or "–" for group in groups]
     names["seeds"] = [str(len(group.runs)) for group in groups]
-    parts = [names, *(_scores(groups, name) for name in evaluations_of(groups)), _sizes(groups)]
+    if for_paper:
+        names = {title: own for title, own in names.items() if title == "method" or len({*own}) > 1}
+    parts = [names, *(_scores(groups, name, for_paper) for name in evaluations_of(groups))]
+    if "size" in groups[0].columns:
+        parts.append({f"{p} MB": [megabytes(g, p) for g in groups] for p in ("model", "memory")})
     header: list[str] = []
     sections = []
-    for part in filter(None, parts):
+    for part in parts:
         sections.append(range(len(header), len(header) + len(part)))
         header += part
     rows = [[cells[i] for part in parts for cells in part.values()] for i in range(len(groups))]
     problems = [flag for group in groups for flag in flags(group)]
-    return Table(benchmark, header, rows, sections, _notes(groups), problems)
+    notes = _notes(groups, has_best=any(cell.endswith(BEST) for row in rows for cell in row))
+    return Table(benchmark, header, rows, sections, notes, _provenance(groups, for_paper), problems)
 
 
-def _scores(groups: list[Group], name: str) -> Columns:
-    certified = [[run.certified_routes.get(name) for run in group.runs] for group in groups]
-    columns = {
-        "ACC": [_cell(g, name, "acc") + BEST * is_best(g, groups, name) for g in groups],
-        "95%": [_bounds(interval(group, name)) or "–" for group in groups],
-        "Δ": [spell_difference(difference(g, g.baseline, name)) for g in groups],
-        "AVG": [spell(group.score(name, "average")) for group in groups],
-        "BWT": [_cell(group, name, "bwt") for group in groups],
-        "certified": [spell(Estimate.of(shares)) for shares in certified],
-    }
-    always = ("ACC", "BWT")
-    return {
-        f"{name} {k}": cells for k, cells in columns.items() if k in always or {*cells} != {"–"}
-    }
+def _scores(groups: list[Group], name: str, for_paper: bool) -> Columns:
+    def cell(group: Group, kind: str) -> str:
+        ours, theirs = spell(group.score(name, kind)), published(group.config, name)
+        is_alone = for_paper or ours == "–" or getattr(theirs, kind, None) is None
+        return ours if is_alone else f"{ours} ({getattr(theirs, kind):g})"
 
-
-def _sizes(groups: list[Group]) -> Columns:
-    if not any(group.runs[0].stored_bytes for group in groups):
-        return {}
-    return {f"{part} MB": [megabytes(g, part) for g in groups] for part in ("model", "memory")}
+    asked, leads = groups[0].columns, [difference(g, g.baseline, name) for g in groups]
+    columns = {"ACC": [cell(g, "acc") + BEST * is_best(g, groups, name) for g in groups]}
+    if "interval" in asked:
+        columns["95%"] = [_bounds(interval(group, name)) or "–" for group in groups]
+    columns["Δ"] = [spell_difference(lead, bounds="interval" in asked) for lead in leads]
+    if "average" in asked:
+        columns["AVG"] = [spell(group.score(name, "average")) for group in groups]
+    if name not in POOLED:
+        columns["BWT"] = [cell(group, "bwt") for group in groups]
+    if "certified" in asked:
+        shares = [[run.certified_routes.get(name) for run in group.runs] for group in groups]
+        columns["certified"] = [spell(Estimate.of(own)) for own in shares]
+    shown = _PROPER_NAMES.get(name, name) if for_paper else name
+    return {f"{shown} {kind}": cells for kind, cells in columns.items() if {*cells} != {"–"}}
 
 
 def megabytes(group: Group, part: str) -> str:
@@ -99,14 +117,8 @@ def _bounds(found: Interval | None) -> str:
     return "" if found is None or found.low is None else f"[{found.low:.1f}, {found.high:.1f}]"
 
 
-def spell_difference(found: Interval | None) -> str:
-    return "–" if found is None else f"{found.mean:+.1f} {_bounds(found)}".strip()
-
-
-def _cell(group: Group, evaluation: str, kind: str) -> str:
-    ours = spell(group.score(evaluation, kind))
-    theirs = getattr(published(group.config, evaluation), kind, None)
-    return ours if theirs is None or ours == "–" else f"{ours} ({theirs:g})"
+def spell_difference(found: Interval | None, *, bounds: bool = True) -> str:
+    return "–" if found is None else f"{found.mean:+.1f} {_bounds(found) * bounds}".strip()
 
 
 def spell(estimate: Estimate | None) -> str:
@@ -116,30 +128,40 @@ def spell(estimate: Estimate | None) -> str:
     return mean if estimate.deviation is None else f"{mean} ± {estimate.deviation:.1f}"
 
 
-def _notes(groups: list[Group]) -> list[str]:
-    notes = ["Percent, as mean ± standard deviation over seeds."]
-    if any(group.runs[1:] for group in groups):
-        notes.append(
-            f"95%: the mean's interval by Student's t. {BEST} marks a row whose lead over every "
-            "other, paired by seed, has such an interval above zero."
-        )
+def _notes(groups: list[Group], has_best: bool) -> list[str]:
+    seeds = {len(group.runs) for group in groups}
+    over = f"over {max(seeds)} seeds" if len(seeds) == 1 else "over seeds"
+    spread = "for one seed" if seeds == {1} else f"as mean ± standard deviation {over}"
+    notes = [
+        f"Final accuracy (ACC) and backward transfer (BWT) on {groups[0].config.benchmark}, in "
+        f"percent, {spread}."
+    ]
+    if "interval" in groups[0].columns:
+        notes.append("Intervals are Student's, at 95%.")
+    if has_best:
+        notes.append(f"{BEST} marks a lead over every other row that is significant at 95%.")
     if baseline := next((group.baseline for group in groups if group.baseline), None):
         notes.append(f"Δ: the ACC less that of {baseline.name or baseline.method}, paired by seed.")
-    figures = [published(g.config, name) for g in groups for name in g.evaluations]
-    if sources := sorted({figure.source for figure in figures if figure}):
-        notes.append(f"In brackets: as published ({'; '.join(sources)}), at the paper's protocol.")
-    if groups[0].config.benchmark == "split-cifar100" and "Ru 2024" in sources:
-        notes.append(SWAPPED_COLUMNS)
-    if common := shared_changes(groups):
-        notes.append(f"All rows depart from the preset by {describe(common)}.")
     for name in evaluations_of(groups):
         users = [group for group in groups if name in group.evaluations]
         counts = sorted({n for g in users for run in g.runs for n in run.sample_counts[name]})
         parts = " and ".join(sorted({group.runs[0].data.evaluated_on for group in users}))
         amount = f"{counts[0]:,}" + (f" to {counts[-1]:,}" if counts[1:] else "")
         attacks = [group.config.attack_settings.get(name) for group in users]
-        budgets = sorted({f"{a.norm} ε = {spell_budget(a)}" for a in attacks if a})
-        notes.append(f"{name}: {', '.join([*budgets, f'{amount} {parts} samples per task'])}.")
+        budgets = sorted({f"{_PROPER_NAMES[a.norm]} ε = {spell_budget(a)}" for a in attacks if a})
+        facts = [*budgets, *_POOLS.get(name, []), f"{amount} {parts} samples per task"]
+        notes.append(f"{_PROPER_NAMES.get(name, name)}: {', '.join(facts)}.")
+    return notes
+
+
+def _provenance(groups: list[Group], for_paper: bool) -> list[str]:
+    figures, notes = [published(g.config, name) for g in groups for name in g.evaluations], []
+    if not for_paper and (sources := sorted({figure.source for figure in figures if figure})):
+        notes.append(f"In brackets: as published ({'; '.join(sources)}), at the paper's protocol.")
+        if groups[0].config.benchmark == "split-cifar100" and "Ru 2024" in sources:
+            notes.append(SWAPPED_COLUMNS)
+    if common := shared_changes(groups):
+        notes.append(f"All rows depart from the preset by {describe(common)}.")
     return notes
 
 

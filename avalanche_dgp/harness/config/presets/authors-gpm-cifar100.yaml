@@ -1,23 +1,16 @@
 # 10-split CIFAR-100 as in the code of GPM, TRGP and SGP.
-extends: split-cifar100
+extends: decoupling-cifar100
 benchmark: split-cifar100
 method: gpm
-defense: none
 class_order: natural
 model: authors-alexnet
-first_layer: shared
 epochs: 200
 patience: 6
 batch_size: 64
 lr: 0.01
 lr_schedule: plateau
-attacks: []
-epsilons: []
-similarity_samples: 0
 
 options:
-  gpm: {n_samples: 125}
-  dgp: {n_samples: 125}
   trgp: {trust_samples: 125}
 
 per_method:
