@@ -19,6 +19,7 @@ from .integration.repairs.synaptic_intelligence import RepairedSIPlugin as Repai
 from .layers.linear_map import register_layer as register_layer
 from .methods.adam_nscl import AdamNSCLPlugin as AdamNSCLPlugin
 from .methods.adns import AdNSPlugin as AdNSPlugin
+from .methods.closed_head import ClosedFormHeadPlugin as ClosedFormHeadPlugin
 from .methods.dgp import DGPPlugin as DGPPlugin
 from .methods.flair import FLAIRPlugin as FLAIRPlugin
 from .methods.frozen import FrozenPlugin as FrozenPlugin

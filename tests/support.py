@@ -87,8 +87,13 @@ def strategy_of(model, plugins=(), optimizer=sgd, kind=Naive, metrics=(), **opti
     )
 
 
+BARE = {"first_layer": "shared", "new_classes": "alone"}
+
+
 def exact_dgp(**options):
-    return DGPPlugin(**{"threshold": 1.0, "gradient_threshold": 1.0, "n_samples": None, **options})
+    return DGPPlugin(
+        **{"threshold": 1.0, "gradient_threshold": 1.0, "n_samples": None, **BARE, **options}
+    )
 
 
 def relative(new, old):

@@ -151,16 +151,13 @@ def budget_of(attack: Attack) -> BoundedAttack | None:
     return attack if isinstance(attack, BoundedAttack) else None
 
 
-def ball(attack: Attack, x: Tensor) -> tuple[Tensor, Tensor]:
-    """In float64: the centre of all that an attack can reach, and the radius for each value."""
-    low, high = (end.double() for end in _extremes(attack, x))
-    return (low + high) / 2, (high - low) / 2
+def ball(attack: Attack, x: Tensor) -> list[Tensor]:
+    """The lowest and the highest that an attack with a budget can make of each value.
 
-
-def _extremes(attack: Attack, x: Tensor) -> list[Tensor]:
-    """In the precision of `x`, since rounding carries an attack a little beyond its budget."""
+    They are in the precision of `x`, since rounding carries an attack a little beyond its budget.
+    """
     if isinstance(attack, Normalized):
-        return [attack.from_pixels(end) for end in _extremes(attack.attack, attack.to_pixels(x))]
+        return [attack.from_pixels(end) for end in ball(attack.attack, attack.to_pixels(x))]
     assert isinstance(attack, BoundedAttack)
     if attack.norm == "linf":
         return [(x + step).clamp(*attack.bounds) for step in (-attack.eps, attack.eps)]

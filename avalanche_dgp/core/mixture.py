@@ -30,7 +30,7 @@ class Mixture(NamedTuple):
         """For the samples of one class. It draws from the global generator."""
         parts = []
         for own in _clusters(x, min(clusters, len(x) // _MEAN_CLUSTER)):
-            factors, bounds = _factors(own.flatten(1), rank), _bounds(own)
+            factors, bounds = leading_factors(own.flatten(1), rank), _bounds(own)
             numbers = map(torch.tensor, (len(own), label, task))
             parts.append(cls(*(t[None] for t in (own.mean(0), factors, bounds, *numbers))))
         return cls.joined(parts)
@@ -51,7 +51,7 @@ class Mixture(NamedTuple):
         return x, self.labels[chosen], self.tasks[chosen]
 
 
-def _factors(x: Tensor, rank: int) -> Tensor:
+def leading_factors(x: Tensor, rank: int) -> Tensor:
     """Leading directions, along none of which one sample has over half of the variance."""
     factors = x.new_zeros(rank, x.shape[1])
     while count := min(rank, len(x) // _SAMPLES_PER_DIRECTION, x.shape[1]):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from avalanche_dgp.errors import IncompatibleError
 from avalanche_dgp.integration.structure import local_model
 from avalanche_dgp.layers.linear_map import LinearMap, end_candidates
 from avalanche_dgp.layers.tracing import called_modules
-from avalanche_dgp.models.router import TaskRouter
+from avalanche_dgp.models.routes import Routes
 from avalanche_dgp.runtime.patching import patched
 
 Task = int | Tensor | None
@@ -168,9 +168,12 @@ class ActiveLogits:
     @contextmanager
     def on(self, model: nn.Module) -> Iterator["ActiveLogits"]:
         """The same task's logits from another model."""
-        own, route = self.forward, getattr(self.forward.model, "pinned_route", None)
-        with model.pinned(route) if isinstance(model, TaskRouter) else nullcontext():
-            task = own.task if route is None else route
+        own = self.forward
+        route = next((m.pinned_route for m in own.model.modules() if isinstance(m, Routes)), None)
+        with ExitStack() as pins:
+            for routes in (module for module in model.modules() if isinstance(module, Routes)):
+                pins.enter_context(routes.pinned(route))
+            task = route if isinstance(own.model, Routes) else own.task
             yield replace(self, forward=ModelCall(model, task or 0, own.extras))
 
     def __call__(self, x: Tensor) -> Tensor:

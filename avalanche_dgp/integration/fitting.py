@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from avalanche_dgp.integration.batches import Batch, first_samples
 from avalanche_dgp.integration.plugin import Strategy
 from avalanche_dgp.integration.structure import local_model
-from avalanche_dgp.models.router import TaskRouter
+from avalanche_dgp.models.routes import Routes
 from avalanche_dgp.runtime.distributed import average_
 
 
@@ -38,8 +38,9 @@ def fit_teacher(
     """Fit a copy of the model, or only its `select`ed parameters, to the current experience."""
     teacher, optimizer = copy.deepcopy((local_model(strategy.model), strategy.optimizer))
     teacher.train(select is None)
-    if isinstance(teacher, TaskRouter):  # it learns the same route as the model
-        teacher.pinned_route = teacher.n_routes - 1
+    for module in teacher.modules():
+        if isinstance(module, Routes):  # it learns the same route as the model
+            module.pinned_route = module.trained_route
     if select is not None:
         chosen = set(select(teacher))
         for parameter in teacher.parameters():

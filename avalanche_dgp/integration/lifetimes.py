@@ -1,7 +1,7 @@
 """How long a patch lasts. Avalanche has no callback for an error, so we watch for one here."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import wraps
 from typing import Any
 
@@ -43,6 +43,14 @@ class Lifetimes:
         span = self._spans[start] = self.experience.enter_context(ExitStack())
         self._watch(f"_{start}", self.experience, after=lambda: span.enter_context(context()))
         self._watch(f"_{end}", self.experience, before=span.close)
+
+    def in_steps(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Around each training step of this experience, and no evaluation in its middle."""
+
+        def in_training() -> AbstractContextManager[Any]:
+            return context() if self._strategy.is_training else nullcontext()
+
+        self.between("unpack_minibatch", "after_training_iteration", in_training)
 
     def _watch(
         self,

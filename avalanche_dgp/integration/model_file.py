@@ -12,7 +12,7 @@ from avalanche_dgp.errors import OptionError, StateError
 from avalanche_dgp.integration.structure import local_model
 from avalanche_dgp.integration.weights import restore_weights, weights_of
 from avalanche_dgp.models.network import Network
-from avalanche_dgp.models.per_task import SeparateNetworks, with_growing_head
+from avalanche_dgp.models.per_task import LabelWrapper, SeparateNetworks, with_growing_head
 from avalanche_dgp.models.task_routing import MethodWrapper
 from avalanche_dgp.registry import METHODS, MODELS
 from avalanche_dgp.runtime.randomness import private_randomness
@@ -44,7 +44,8 @@ def save_model(model: Any, path: PathLike, stream: Iterable[Any] = ()) -> None:
     """Save a model, or a strategy's. With one of our streams, `load_tasks` gives its tasks back."""
     model = local_model(model)
     content = {"format": FORMAT, "version": VERSION, **weights_of(model)}
-    content["is_wrapped"] = isinstance(model, MethodWrapper)
+    content["takes_labels"] = isinstance(model, LabelWrapper)
+    content["is_wrapped"] = isinstance(model, MethodWrapper) and not content["takes_labels"]
     content["build"] = _description(model.model if isinstance(model, MethodWrapper) else model)
     try:
         content["tasks"] = [[each.original_classes, each.pixel_sources] for each in stream]
@@ -62,8 +63,15 @@ def load_tasks(path: PathLike) -> list[TaskData]:
 
 
 def load_model(path: PathLike, model: nn.Module | None = None) -> nn.Module:
-    """The saved model, in eval mode. Give a newly built `model` if the network is your own."""
+    """The saved model, in eval mode. Give a newly built `model` if the network is your own.
+
+    With `model`, the file may also hold a plain `state_dict`.
+    """
     content = load_tensors(path)
+    if model is not None and "format" not in content:
+        with private_randomness("load_model"):
+            restore_weights(model, {"model": content, "multi_task": {}})
+        return model.eval()
     require_format(content, FORMAT, VERSION)
     if model is None and content["build"] is None:
         raise OptionError(
@@ -76,6 +84,8 @@ def load_model(path: PathLike, model: nn.Module | None = None) -> nn.Module:
             model = _built(content["build"]).to(weight.dtype)
         if content["is_wrapped"]:
             model = METHODS["trgp"]().wrap(model)
+        elif content.get("takes_labels"):
+            model = LabelWrapper(model)
         restore_weights(model, content)
     return model.eval()
 

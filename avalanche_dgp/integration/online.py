@@ -1,8 +1,12 @@
 """Tells the experiences of an online stream apart from the tasks that they belong to."""
 
-from typing import Any
+from itertools import islice
+from numbers import Integral
+from typing import Any, NamedTuple
 
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
+
+_LOOK_AHEAD = 50
 
 
 def is_online(experience: Any) -> bool:
@@ -41,7 +45,30 @@ def task_labels(experience: Any) -> set[int]:
 
 
 def classes(experience: Any) -> list[int]:
-    return [int(label) for label in getattr(experience, "classes_in_this_experience", ())]
+    listed = getattr(experience, "classes_in_this_experience", None)
+    if listed is None:
+        listed = getattr(getattr(experience.dataset, "targets", None), "uniques", ())
+    return sorted(int(label) for label in listed if isinstance(label, Integral))
+
+
+class Outlook(NamedTuple):
+    """What the labels and classes of a stream's experiences say of it. No sample is read."""
+
+    has_new_labels: bool = False
+    repeats_labels: bool = False
+    has_unlabelled_classes: bool = False
+
+    @classmethod
+    def of(cls, experience: Any) -> "Outlook":
+        stream = None if is_online(experience) else getattr(experience, "origin_stream", None)
+        seen: dict[int, set[int]] = {}
+        repeats = adds_classes = False
+        for each in islice(stream or (), _LOOK_AHEAD):
+            for label in task_labels(each) or {0}:
+                repeats |= label in seen
+                adds_classes |= label in seen and not seen[label] >= {*classes(each)}
+                seen.setdefault(label, set()).update(classes(each))
+        return cls(len(seen) > 1, repeats, adds_classes)
 
 
 def position_in_stream(experience: Any) -> int:

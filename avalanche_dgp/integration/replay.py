@@ -21,7 +21,15 @@ _REHEARSING |= {"ER_ACE", "ER_AML", "MER", "Cumulative", "FeatureReplay"}
 def rehearses(strategy: Strategy) -> bool:
     """Whether old classes go on being trained."""
     parts = [strategy, *strategy.plugins]
-    return bool(class_names(parts) & _REHEARSING) or any(hasattr(p, "rehearses") for p in parts)
+    return bool(class_names(parts) & _REHEARSING) or any(
+        getattr(p, "rehearses", False) for p in parts
+    )
+
+
+def trains_old_classes(strategy: Strategy) -> bool:
+    """Whether a step needs their logits, as also for distilling or for a constraint."""
+    others = {"GEMPlugin", "AGEMPlugin", "LwFPlugin", "JointTraining"}
+    return rehearses(strategy) or bool(class_names([strategy, *strategy.plugins]) & others)
 
 
 def replays_apart(strategy: Strategy) -> bool:

@@ -7,6 +7,10 @@ from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTa
 from torch import Tensor, nn
 
 from avalanche_dgp.errors import StateError
+from avalanche_dgp.integration.structure import base_model
+from avalanche_dgp.models import closed_form
+from avalanche_dgp.models.per_task import PerTask, with_copies
+from avalanche_dgp.models.task_routing import MethodWrapper
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -22,6 +26,7 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
 
 def restore_weights(model: nn.Module, content: Mapping[str, Any]) -> None:
     """Grows a newly built model to the stored tasks and classes."""
+    _add_parts(model, content["model"])
     _grow_classifiers(model, content["model"])
     try:
         model.load_state_dict(dict(content["model"]))
@@ -33,6 +38,17 @@ def restore_weights(model: nn.Module, content: Mapping[str, Any]) -> None:
         vars(model.get_submodule(name)).update(
             max_class_label=max_label, known_train_tasks_labels=set(tasks)
         )
+
+
+def _add_parts(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Those that plugins add by themselves."""
+    for path, module in list(model.named_modules()):
+        prefix = f"{path}.".removeprefix(".")
+        if f"{prefix}{closed_form.NAME}.labels" in state:
+            closed_form.ClosedFormHead.of(module)
+        if f"{prefix}routes.means" in state and not isinstance(module, PerTask):
+            is_wrapped = isinstance(model, MethodWrapper)
+            with_copies(base_model(model), path.removeprefix("model." * is_wrapped))
 
 
 def _grow_classifiers(model: nn.Module, state: Mapping[str, Tensor]) -> None:

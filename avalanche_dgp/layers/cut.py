@@ -12,6 +12,32 @@ from avalanche_dgp.runtime.options import choice
 Forward = Callable[[Tensor], Tensor]
 
 
+class _ArrivedError(Exception):
+    pass
+
+
+@torch.no_grad()
+def input_of(module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
+    """What the module gets when it is first called. The rest of the model does not run."""
+
+    def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        raise _ArrivedError(args[0])
+
+    try:
+        with module.register_forward_pre_hook(stop):
+            forward(x.clone())
+    except _ArrivedError as arrival:
+        return arrival.args[0]
+    raise IncompatibleError(f"The model does not call its {type(module).__name__} on this input.")
+
+
+def is_scaled_input(module: nn.Module, forward: Forward, x: Tensor) -> bool:
+    """Whether the module gets the model's input, at most shifted and scaled value by value."""
+    probes = x, torch.zeros_like(x), torch.ones_like(x)
+    seen, zero, one = (input_of(module, forward, probe).flatten() for probe in probes)
+    return len(seen) == x.numel() and seen.allclose(zero.lerp(one, x.flatten()), atol=1e-4)
+
+
 class Cut:
     def __init__(self, model: nn.Module, name: str) -> None:
         modules = dict(model.named_modules())

@@ -71,7 +71,7 @@ def assign_roles(
         if any(matches(name, pattern) for pattern in freeze):
             return _frozen("in freeze")
         if name in rehearsed:
-            return Assignment(Role.FREE, "rehearsal weighs old classes against new ones")
+            return Assignment(Role.FREE, "rehearsal or a closed form weighs the classes")
         if name in unprojectable:
             return _frozen(unprojectable[name], surprising=True)
         return None

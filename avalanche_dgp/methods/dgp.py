@@ -2,10 +2,10 @@
 
 import torch
 
+from avalanche_dgp.methods.automatic import AutomaticPlugin
 from avalanche_dgp.methods.gpm import DEFAULT_THRESHOLD, GPM
 from avalanche_dgp.projection.collection import JACOBIAN_MODES
 from avalanche_dgp.projection.method import PROTECTED, Observation
-from avalanche_dgp.projection.plugin import ProjectionPlugin
 from avalanche_dgp.projection.state import Memory
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime import options
@@ -55,7 +55,7 @@ class DGP(GPM):
 
 
 @METHODS.register("dgp")
-class DGPPlugin(ProjectionPlugin):
+class DGPPlugin(AutomaticPlugin):
     """Keeps old outputs and their input gradients, and with them the robustness of old tasks.
 
     Args:
@@ -64,6 +64,10 @@ class DGPPlugin(ProjectionPlugin):
             0.996, or the layer's α1 if that is higher, so thresholds of 1 never release anything.
         jacobian: differentiate along the all-ones direction ("sum", the paper's weak guarantee),
             every input direction ("exact"), or a few random sign directions ("random").
+        first_layer: "auto" gives the first layer a copy for each task label, and for inputs that
+            lie far from the earlier ones. "shared" leaves the model as it is.
+        new_classes: "auto" adds a closed-form head if new classes come
+            without a task label and nothing rehearses. "alone" adds nothing.
 
     The other options are those of `GPMPlugin`.
     """
@@ -78,6 +82,8 @@ class DGPPlugin(ProjectionPlugin):
         gradient_threshold: Threshold = _GRADIENT_THRESHOLD,
         compression_threshold: Threshold | None = None,
         jacobian: str = "sum",
+        first_layer: str = "auto",
+        new_classes: str = "auto",
         n_samples: int | None = 300,
         exclude: Patterns = (),
         freeze: Patterns = (),
@@ -85,4 +91,12 @@ class DGPPlugin(ProjectionPlugin):
     ) -> None:
         thresholds = threshold, threshold_step, gradient_threshold, compression_threshold
         method = DGP(*thresholds, jacobian)
-        super().__init__(method, n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
+        super().__init__(
+            method,
+            first_layer,
+            new_classes,
+            n_samples=n_samples,
+            exclude=exclude,
+            freeze=freeze,
+            seed=seed,
+        )

@@ -1,6 +1,5 @@
 """Rehearsal from the first two moments of each class, without stored samples."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,12 +16,11 @@ from avalanche_dgp.integration.batches import (
     Batch,
     current_batch,
     first_samples,
-    task_batches,
 )
 from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse
 from avalanche_dgp.integration.structure import base_model
-from avalanche_dgp.integration.summaries import samples_to_summarise
+from avalanche_dgp.integration.summaries import large_classes, rows_of
 from avalanche_dgp.layers.cut import Cut
 from avalanche_dgp.projection.guard import statistics_held
 from avalanche_dgp.projection.plugin import ProjectionPlugin
@@ -109,7 +107,7 @@ class MomentReplayPlugin(Plugin):
                 "Use Avalanche's Replay here."
             )
         self._seed = "moments", self.seed, strategy.clock.train_exp_counter
-        self._indices = samples_to_summarise(self, strategy, self.n_samples, *self._seed)
+        self._classes = large_classes(self, strategy, self.n_samples, *self._seed)
         if self.layer is not None:
             with evaluating(model):
                 below = Cut(model, self.layer).below(batch.call(strategy.model), batch.x)
@@ -140,27 +138,21 @@ class MomentReplayPlugin(Plugin):
                 strategy.loss = strategy.loss + loss
 
     def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        self._draws, by_class = None, defaultdict(list)
-        parts = [] if self.mixture is None else [self.mixture]
+        self._draws, parts = None, [] if self.mixture is None else [self.mixture]
         with private_randomness(*self._seed):
-            for batch in self._samples(strategy):
-                for label in batch.y.unique().tolist():
-                    by_class[int(label), int(batch.task or 0)].append(batch.x[batch.y == label])
-            for key in sorted(by_class):
-                x = torch.cat(by_class.pop(key)).float().cpu()
+            for key, members in self._classes.items():
+                x = self._rows(strategy, members)
                 parts.append(Mixture.fit(x, *key, rank=self.rank, clusters=self.clusters))
         self.mixture = Mixture.joined(parts)
 
-    def _samples(self, strategy: Strategy) -> Iterator[Batch]:
-        dataset, indices = strategy.experience.dataset, self._indices
+    def _rows(self, strategy: Strategy, members: list[int]) -> Tensor:
         if self.layer is None:
-            yield from task_batches(dataset, indices, 256, strategy)
-            return
-        survey = AttackedSurvey(strategy, dataset, indices, self._seed)
+            return rows_of(strategy, members)
+        survey = AttackedSurvey(strategy, strategy.experience.dataset, members, self._seed)
         cut = Cut(base_model(strategy), self.layer)
         with survey.undisturbed():
-            for batch in survey.batches(indices):
-                yield batch._replace(x=cut.features(batch.call(strategy.model), batch.x))
+            parts = [cut.features(b.call(strategy.model), b.x) for b in survey.batches(members)]
+        return torch.cat(parts).float().cpu()
 
     def _endless(self, mixture: Mixture, strategy: Strategy) -> Iterator[tuple[Tensor, ...]]:
         """Many batches are drawn at once, which is much cheaper."""

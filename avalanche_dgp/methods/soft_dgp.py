@@ -18,8 +18,8 @@ from avalanche_dgp.core.projector import Projector
 from avalanche_dgp.core.subspace import Subspace
 from avalanche_dgp.integration.structure import weighted_part
 from avalanche_dgp.layers.linear_map import LinearMap
+from avalanche_dgp.methods.automatic import AutomaticPlugin
 from avalanche_dgp.projection.method import PROTECTED, Method, Origin
-from avalanche_dgp.projection.plugin import ProjectionPlugin
 from avalanche_dgp.projection.rules import Constraint, Rules
 from avalanche_dgp.projection.state import Memory, ProjectionState, layer_of
 from avalanche_dgp.projection.survey import Survey, are_classes, require_finite
@@ -97,28 +97,42 @@ class _Pull:
 
 
 @METHODS.register("soft-dgp")
-class SoftDGPPlugin(ProjectionPlugin):
+class SoftDGPPlugin(AutomaticPlugin):
     """Keeps the robustness of old tasks, and closes no direction for good.
 
     Args:
         stiffness: λ. Raise it to forget less, and lower it to learn more.
+        first_layer: "auto" gives the first layer a copy for each task label, and for inputs that
+            lie far from the earlier ones. "shared" leaves the model as it is.
+        new_classes: "auto" adds moment replay or a closed-form head if new classes come
+            without a task label and nothing rehearses. "alone" adds nothing.
 
     The other options are those of `ProjectionPlugin`.
     """
 
-    name = "soft-dgp"
+    name, may_replay = "soft-dgp", True
 
     def __init__(
         self,
         *,
         stiffness: float = 2000.0,
+        first_layer: str = "auto",
+        new_classes: str = "auto",
         n_samples: int | None = 1000,
         exclude: Patterns = (),
         freeze: Patterns = (),
         seed: int = 0,
     ) -> None:
         method = SoftDGP(options.positive("stiffness", stiffness))
-        super().__init__(method, n_samples=n_samples, exclude=exclude, freeze=freeze, seed=seed)
+        super().__init__(
+            method,
+            first_layer,
+            new_classes,
+            n_samples=n_samples,
+            exclude=exclude,
+            freeze=freeze,
+            seed=seed,
+        )
 
 
 def mean_fisher(survey: Survey, layers: Sequence[LinearMap]) -> dict[str, float]:

@@ -174,8 +174,8 @@ class TrustRegionModel(MethodWrapper):
     """Runs `model` with the task's weights W + Σ W B (Q − I) Bᵀ, in training, tests and attacks."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
-        self.regions = nn.ModuleList()
+        super().__init__()
+        self.model, self.regions = model, nn.ModuleList()
 
     def adaptation(self, experience: Any) -> None:
         if self.training:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,16 @@ from avalanche_dgp.errors import DataError, DivergenceError, IncompatibleError
 from avalanche_dgp.integration.adapter import ActiveLogits, predicting
 from avalanche_dgp.integration.batches import Batch, Samples, random_subset, task_batches
 from avalanche_dgp.integration.structure import local_model
+from avalanche_dgp.layers.cut import input_of, is_scaled_input
 from avalanche_dgp.metrics.masking import (
     GradientCheck,
     require_own_predictions,
     require_running_statistics,
 )
+from avalanche_dgp.models.per_task import PerTask
 from avalanche_dgp.models.router import TaskRouter
+from avalanche_dgp.models.routes import Routes
+from avalanche_dgp.models.task_routing import NO_LABEL
 from avalanche_dgp.runtime.distributed import on_all_ranks, own_share
 from avalanche_dgp.runtime.modes import constant_weights, differentiable, evaluating
 from avalanche_dgp.runtime.randomness import private_randomness
@@ -40,6 +45,7 @@ class Scorer:
             raise DataError("There are no samples to evaluate. Leave this experience out.")
         self._model, self._dataset, self._seed, self._batch_size = model, dataset, seed, batch_size
         self._network: Any = local_model(model)
+        self._routed_layers = [m for m in self._network.modules() if isinstance(m, PerTask)]
         self._logits: dict[Any, ActiveLogits] = {}
         self._checks: dict[Any, GradientCheck] = defaultdict(GradientCheck)
         self.order = random_subset(len(dataset), None, "evaluation", seed)
@@ -60,8 +66,6 @@ class Scorer:
 
     def _own_share(self, attacks: Mapping[str, Attack], due: Masks) -> tuple[Masks, list[str]]:
         network, order = self._network, torch.tensor(self.order)
-        is_routed = isinstance(network, TaskRouter) and network.chooses_routes
-        score = self._on_every_route if is_routed else self._on_one_task
         # By the data set's index.
         wanted: Masks = defaultdict(lambda: torch.zeros(len(order), dtype=torch.bool))
         right = {name: wanted[name].clone() for name in due}
@@ -78,16 +82,29 @@ class Scorer:
             for batch in (part for whole in loaded for part in whole.for_attacks()):
                 batch = batch._replace(y=batch.classes("Accuracy under attack"))
                 own = {name: wanted[name][batch.places] for name in due}
-                for name, mask in score(batch, attacks, own).items():
+                for name, mask in self._on_batch(batch, attacks, own).items():
                     right.setdefault(name, wanted[name].clone())[batch.places] = mask
         right = {n: m[order[: len(due[n.removesuffix(CERTIFIED)])]] for n, m in right.items()}
         return right, [check.fault for check in self._checks.values() if check.fault]
 
-    def _on_one_task(self, batch: Batch, attacks: Mapping[str, Attack], due: Masks) -> Masks:
-        if is_new := batch.task not in self._logits:
-            active = ActiveLogits.find(self._network, batch.task, batch.x, batch.extras)
-            self._logits[batch.task] = active
-        logits = self._logits[batch.task].given(batch.extras)
+    def _on_batch(self, batch: Batch, attacks: Mapping[str, Attack], due: Masks) -> Masks:
+        network, call = self._network, batch.call(self._network)
+        if isinstance(network, TaskRouter) and network.n_routes and network.pinned_route is None:
+            return self._on_every_route(batch, attacks, due, network, None, lambda x: x)
+        for layer in self._routed_layers:
+            among = layer.routes_of(NO_LABEL if call.task is None else call.task)
+            if layer.routes is not None and among[1:]:
+                is_known = is_scaled_input(layer, call, batch.x[:2])
+                at_the_layer = partial(input_of, layer, call) if is_known else None
+                return self._on_every_route(batch, attacks, due, layer.routes, among, at_the_layer)
+        return self._on_one_task(batch, attacks, due)
+
+    def _on_one_task(
+        self, batch: Batch, attacks: Mapping[str, Attack], due: Masks, route: int | None = None
+    ) -> Masks:
+        if is_new := (key := (batch.task, route)) not in self._logits:
+            self._logits[key] = ActiveLogits.find(self._network, batch.task, batch.x, batch.extras)
+        logits = self._logits[key].given(batch.extras)
         if len(logits.units) == 0:  # a head that is not trained yet gets nothing right
             return {name: torch.zeros_like(mask) for name, mask in due.items()}
         if is_new and attacks:
@@ -111,13 +128,20 @@ class Scorer:
                     )
         if attacks and len(logits.units) > 1:
             survivors = torch.stack([right[name] for name in attacks]).any(0)
-            self._checks[batch.task].add(logits, batch.x, y, survivors)
+            self._checks[key].add(logits, batch.x, y, survivors)
         return right
 
-    def _on_every_route(self, batch: Batch, attacks: Mapping[str, Attack], due: Masks) -> Masks:
+    def _on_every_route(
+        self,
+        batch: Batch,
+        attacks: Mapping[str, Attack],
+        due: Masks,
+        routes: Routes,
+        among: list[int] | None,
+        routed_input: Forward | None,
+    ) -> Masks:
         """Each route is attacked in the whole ball, wherever it is taken: the safe side."""
-        router = self._network
-        correct = _predict(router, batch.x).eq(batch.y).cpu()
+        correct = _predict(batch.call(self._network), batch.x).eq(batch.y).cpu()
         right = {name: mask & correct for name, mask in due.items()}
         for name, attack in attacks.items():
             if (budget := budget_of(attack)) is None:
@@ -125,13 +149,18 @@ class Scorer:
             check_input(attack, batch.x)
             if not due[name].any():
                 continue
-            reach = router.reachable(*ball(attack, batch.x), budget.norm).cpu()
+            reach = torch.tensor(
+                [[r in (among or ()) for r in range(routes.n_routes)]] * len(correct)
+            )
+            if routed_input is not None:  # or else the ball's shape at the router is unknown
+                low, high = map(routed_input, ball(attack, batch.x))
+                reach = routes.reachable(low, high, budget.norm, among).cpu()
             right[name + CERTIFIED] = reach.sum(1) == 1
-            for route in range(router.n_routes):
+            for route in range(routes.n_routes):
                 if (members := right[name] & reach[:, route]).any():
-                    part, every = batch.select(members)._replace(task=route), members[members]
-                    with router.pinned(route):
-                        found = self._on_one_task(part, {name: attack}, {name: every})
+                    part, every = batch.select(members), members[members]
+                    with routes.pinned(route):
+                        found = self._on_one_task(part, {name: attack}, {name: every}, route)
                     right[name][members] = found[name]
         return right
 

@@ -7,12 +7,20 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from avalanche.models import IncrementalClassifier, avalanche_forward
+from avalanche.models import IncrementalClassifier, MultiTaskModule, avalanche_forward
 from torch import Tensor, nn
 
 from avalanche_dgp.errors import IncompatibleError, OptionError
 from avalanche_dgp.layers.linear_map import end_candidates
-from avalanche_dgp.models.task_routing import TaskLabels, TaskRouted, missing_labels_error
+from avalanche_dgp.models.routes import Routes
+from avalanche_dgp.models.task_routing import (
+    NO_LABEL,
+    MethodWrapper,
+    TaskLabels,
+    TaskRouted,
+    by_task,
+    missing_labels_error,
+)
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.modes import also_when_recomputed
 
@@ -23,7 +31,13 @@ class PerTask(TaskRouted):
     Later tasks get a newly initialised copy (`init="fresh"`) or a copy of the last task's
     (`init="copy"`). A task that is not trained yet is refused, except in a strategy's own
     evaluation of a whole stream, where it borrows the last copy and adds none.
+
+    Attributes:
+        tasks: the task label of each of the `copies`.
+        routes: if DGP or soft DGP has added them, they pick the copy where the label does not.
     """
+
+    routes: Routes | None
 
     def __init__(self, layer: nn.Module, *, init: str = "fresh") -> None:
         super().__init__()
@@ -33,47 +47,73 @@ class PerTask(TaskRouted):
         if init == "fresh":
             _require_resettable(layer)
         self.copies = nn.ModuleList([layer])
+        self.register_module("routes", None)
         self.tasks: list[int] = []
         self.ambient_task: TaskLabels = None
         self._under_test: set[int] = set()
 
-    @property
-    def weight(self) -> Any:
-        """Models read their first layer's, as for its dtype."""
-        task = self.ambient_task
-        return (self.layer_of(task) if isinstance(task, int) else self.copies[-1]).weight
+    def __getattr__(self, name: str) -> Any:
+        """Models read their first layer's attributes, such as its weight's dtype."""
+        if name.startswith("_") or name in self._modules:
+            return super().__getattr__(name)
+        return getattr(self.copies[(self.routes_of(self.ambient_task) or [-1])[-1]], name)
 
     def add_task(self, task: int) -> None:
-        if task in self.tasks:
-            return
+        if task not in self.tasks:
+            self.add_copy(task)
+
+    def add_copy(self, task: int) -> int:
+        """Returns its route."""
         if self.tasks:
             self.copies.append(self._new_copy())
         self.tasks.append(task)
+        self.known_train_tasks_labels.add(task)
+        return len(self.tasks) - 1
+
+    def with_routes(self) -> Routes:
+        if self.routes is None:
+            self.routes = Routes().to(next(self.parameters()))
+        return self.routes
+
+    def routes_of(self, task: TaskLabels) -> list[int]:
+        """The copies that an input with this label may take."""
+        if not isinstance(task, int):
+            return []
+        if task == NO_LABEL and self.routes is not None:
+            return list(range(len(self.tasks)))
+        return [route for route, own in enumerate(self.tasks) if own == task]
 
     def adaptation(self, experience: Any) -> None:
-        if not hasattr(experience, "task_labels"):
+        if not hasattr(experience, "task_labels") and self.routes is None:
             raise missing_labels_error(self)
-        tasks = {int(label) for label in experience.task_labels}
+        tasks = {int(label) for label in getattr(experience, "task_labels", ())}
         if not self.training:
             self._under_test = tasks
         for task in sorted(tasks) if self.training else ():
             self.add_task(task)
-            self.known_train_tasks_labels.add(task)
 
     def train(self, mode: bool = True) -> Self:
         """A strategy ends its evaluation by putting each module's mode back."""
         self._under_test = set()
         return super().train(mode)
 
-    def forward(self, x: Tensor, task_labels: TaskLabels = -1) -> Tensor:
-        return super().forward(x, task_labels if self.ambient_task is None else self.ambient_task)
+    def forward(self, x: Tensor, task_labels: TaskLabels = NO_LABEL) -> Tensor:
+        labels = task_labels if self.ambient_task is None else self.ambient_task
+        if isinstance(labels, int) and self.routes is not None:
+            return self.forward_single_task(x, labels)
+        return super().forward(x, labels)
 
     def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
-        return self.layer_of(task_label)(x)
+        among = self.routes_of(task_label)
+        if self.routes is None or not among[1:]:
+            return self.layer_of(task_label)(x)
+        if not self.routes.n_routes:
+            raise missing_labels_error(self)
+        return self.routes.dispatch(x, lambda own, route: self.copies[route](own), among)
 
     def layer_of(self, task: int) -> nn.Module:
-        if task in self.tasks:
-            return self.copies[self.tasks.index(task)]
+        if among := self.routes_of(task):
+            return self.copies[among[-1]]
         if self.tasks and task not in self._under_test:
             raise IncompatibleError(
                 f"PerTask has no layer for task {task}: it was trained on the tasks {self.tasks}. "
@@ -84,8 +124,8 @@ class PerTask(TaskRouted):
 
     def _new_copy(self) -> nn.Module:
         layer = copy.deepcopy(self.copies[-1])
-        for module in layer.modules():
-            if self.init == "fresh" and (reset := _reset_method(module)):
+        for module in layer.modules() if self.init == "fresh" else ():
+            if reset := _reset_method(module):
                 reset()
         return layer.train(self.training)
 
@@ -100,6 +140,7 @@ class PerTask(TaskRouted):
             del self.copies[max(1, len(self.tasks)) :]
             while len(self.copies) < len(self.tasks):
                 self.copies.append(copy.deepcopy(self.copies[-1]))
+            self.routes = self.with_routes() if f"{prefix}routes.means" in state_dict else None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -123,7 +164,6 @@ class TaskAwareModel(TaskRouted):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self._per_task = [module for module in model.modules() if isinstance(module, PerTask)]
 
     def adaptation(self, experience: Any) -> None:
         if not hasattr(experience, "task_labels"):
@@ -132,18 +172,22 @@ class TaskAwareModel(TaskRouted):
             self.known_train_tasks_labels |= {int(label) for label in experience.task_labels}
 
     def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
-        with also_when_recomputed(partial(self._telling, task_label)):
+        with also_when_recomputed(partial(_told, self.model, task_label)):
             return avalanche_forward(self.model, x, task_label)
 
-    @contextmanager
-    def _telling(self, task: int) -> Iterator[None]:
-        try:
-            for layer in self._per_task:
-                layer.ambient_task = task
-            yield
-        finally:
-            for layer in self._per_task:
-                layer.ambient_task = None
+
+class LabelWrapper(TaskAwareModel, MethodWrapper):
+    """What DGP puts around a model that takes no task label, if the stream has them."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self._modules:
+            return super().__getattr__(name)
+        return getattr(self.model, name)
+
+    def forward(self, x: Tensor, task_labels: TaskLabels = NO_LABEL, **extras: Any) -> Any:
+        if task_labels is None or isinstance(task_labels, Tensor) or task_labels != NO_LABEL:
+            return super().forward(x, task_labels)
+        return self.model(x, **extras)
 
 
 class SingleTask(nn.Module):
@@ -160,7 +204,7 @@ class SingleTask(nn.Module):
 def per_task_first_layer(
     model: nn.Module, layer: str | None = None, *, init: str = "copy"
 ) -> TaskAwareModel:
-    """Give each task its own first layer, which robustness needs in order to survive.
+    """Give each task its own first layer, as DGP and soft DGP do by themselves.
 
     `layer` names it; by default it is the first linear or convolutional layer that the model
     defines. The model is changed in place. Train and call the returned wrapper.
@@ -179,9 +223,42 @@ def per_task_first_layer(
         )
     if not layer:
         return TaskAwareModel(PerTask(model, init=init))
-    parent, _, child = layer.rpartition(".")
-    setattr(model.get_submodule(parent), child, PerTask(model.get_submodule(layer), init=init))
+    model.set_submodule(layer, PerTask(model.get_submodule(layer), init=init))
     return TaskAwareModel(model)
+
+
+def with_copies(model: nn.Module, layer: str) -> None:
+    """Make `layer` a `PerTask` in such a way that `model` is called as before."""
+    model.set_submodule(layer, PerTask(model.get_submodule(layer), init="copy"))
+    if isinstance(model, MultiTaskModule):
+        vars(model)["forward"] = partial(_forward_told, model)
+
+
+def _forward_told(model: Any, x: Tensor, *task_labels: Any, **named: Any) -> Any:
+    def one_task(own: Tensor, task: int) -> Any:
+        # In the form in which the model was given its labels.
+        label = torch.full((len(own),), task, device=own.device) if are_many else task
+        with also_when_recomputed(partial(_told, model, task)):
+            return type(model).forward(model, own, label)
+
+    labels = task_labels[0] if task_labels else named.get("task_labels")
+    if labels is None:
+        with also_when_recomputed(partial(_told, model, NO_LABEL)):
+            return type(model).forward(model, x, *task_labels, **named)
+    are_many = isinstance(labels, Tensor)
+    return by_task(one_task, x, labels) if are_many else one_task(x, int(labels))
+
+
+@contextmanager
+def _told(model: nn.Module, task: TaskLabels) -> Iterator[None]:
+    before = {m: m.ambient_task for m in model.modules() if isinstance(m, PerTask)}
+    try:
+        for layer in before:
+            layer.ambient_task = task
+        yield
+    finally:
+        for layer, earlier in before.items():
+            layer.ambient_task = earlier
 
 
 def with_growing_head(model: nn.Module) -> nn.Module:

@@ -61,9 +61,7 @@ class Advice:
             )
             _warn(
                 f"The first layer, {first!r}, is shared between tasks, so {effect}. Give each task "
-                f"its own with model = per_task_first_layer(model, {first!r}). If the stream has "
-                "no task labels, also wrap that in TaskRouter(model) and add TaskRouterPlugin(), "
-                "or keep the layer shared and use MomentReplayPlugin()."
+                f"its own with model = per_task_first_layer(model, {first!r})."
             )
 
     def repeated_labels(self, labels: set[int]) -> None:
@@ -79,8 +77,8 @@ class Advice:
         if self._new("new classes", [""]):
             _warn(
                 "New classes arrive without a task label. Projection cannot weigh them against "
-                "the old ones, so one side is lost, however good the BWT looks. Rehearse as well "
-                "or instead, with MomentReplayPlugin() or Avalanche's Replay."
+                "the old ones, so one side is lost, however good the BWT looks. Add "
+                "ClosedFormHeadPlugin(), or rehearse with MomentReplayPlugin() or Replay."
             )
 
     def beside_rehearsal(self) -> None:

@@ -8,6 +8,7 @@ from avalanche_dgp.integration.structure import base_model, per_task_modules
 from avalanche_dgp.layers.adapters import Adapter, adapters_of
 from avalanche_dgp.layers.linear_map import linear_maps
 from avalanche_dgp.layers.roles import Plan, Role, assign_roles
+from avalanche_dgp.models.closed_form import closed_heads
 from avalanche_dgp.projection.method import Method
 from avalanche_dgp.projection.rules import Constraint, HeldRows
 from avalanche_dgp.projection.state import ProjectionState
@@ -37,13 +38,15 @@ def plan_of(setup: Setup, model: nn.Module, state: ProjectionState) -> Plan:
     }
     # A state may hold a memory for each of an adapter's two parts, and then goes on that way.
     as_one = setup.method.aims_adapters and not any(".lora_A." in name for name in state.widths)
+    heads = closed_heads(model).items()
+    replaced = [name for path, head in heads for name, _ in head.named_parameters(path)]
     return assign_roles(
         model,
         exclude=setup.exclude,
-        rehearsed=state.rehearsed,
+        rehearsed=[*state.rehearsed, *replaced],
         adapters=adapters_of(model) if as_one else (),
         freeze=setup.freeze,
-        per_task=per_task_modules(model),
+        per_task=[] if state.revisits else per_task_modules(model),
         unprojectable=unrecorded | state.unprojectable,
     )
 
@@ -62,11 +65,14 @@ def with_usage(state: ProjectionState, model: nn.Module, usage: Usage) -> Projec
 
 
 def restrictions(
-    method: Method, model: nn.Module, plan: Plan, state: ProjectionState
+    method: Method, model: nn.Module, plan: Plan, state: ProjectionState, usage: Usage
 ) -> tuple[list[Constraint], list[nn.Parameter]]:
     """The constraints for the next task, and the parameters that it must leave still."""
     remembered = [m for m in plan.layers if m.name in state.widths and not isinstance(m, Adapter)]
-    constraints, held = method.constraints(remembered, state)
+    idle = {part for module in per_task_modules(model) for part in module.modules()}
+    idle -= {module for name, module in model.named_modules() if name in usage.modules}
+    constraints, held = method.constraints([m for m in remembered if m.module not in idle], state)
+    held += [parameter for m in remembered if m.module in idle for parameter in m.parameters]
     held += [adapter.down for adapter in plan.adapters]
     used = set(state.used)
     for name, parameter in model.named_parameters():

@@ -33,7 +33,7 @@ from avalanche_dgp.runtime.options import LayerShares, Patterns
 from avalanche_dgp.runtime.storage import PathLike, load_tensors, save_tensors
 
 
-def _if_in_strategy(callback: Callable[..., None]) -> Callable[..., None]:
+def if_in_strategy(callback: Callable[..., None]) -> Callable[..., None]:
     """A plugin that is another one's base is called too, but only for its subclass's sake."""
 
     @wraps(callback)
@@ -162,7 +162,7 @@ class ProjectionPlugin(Plugin):
     def leaves_gradients_alone(self) -> bool:  # type: ignore[override]
         return not any(overrides(self, name, ProjectionPlugin) for name in CALLBACKS)
 
-    @_if_in_strategy
+    @if_in_strategy
     def before_training(self, strategy: Strategy) -> None:
         refuse(self, strategy, REFUSED_STRATEGIES)
         require_single(self, strategy, ProjectionPlugin, "Keep one, or make one the other's base.")
@@ -170,7 +170,7 @@ class ProjectionPlugin(Plugin):
         super().before_training(strategy)
         self._first_experience = strategy.clock.train_exp_counter
 
-    @_if_in_strategy
+    @if_in_strategy
     def before_train_dataset_adaptation(self, strategy: Strategy) -> None:
         """The model has not grown for this experience yet."""
         if len(strategy.experience.dataset) == 0:
@@ -179,7 +179,7 @@ class ProjectionPlugin(Plugin):
         if self.state.reservoir.ends_before(strategy):
             self._remember(strategy, self.state, self.state.reservoir)
 
-    @_if_in_strategy
+    @if_in_strategy
     def before_training_exp(self, strategy: Strategy) -> None:
         synchronise_new_parameters(strategy)
         if self.state.reservoir.n_seen == 0:
@@ -188,7 +188,7 @@ class ProjectionPlugin(Plugin):
         lifetimes(strategy).experience.push(partial(self._close_experience, strategy))
         self._task_in(strategy).begin_experience(self.state)
 
-    @_if_in_strategy
+    @if_in_strategy
     def before_backward(self, strategy: Strategy) -> None:
         if self._task is None:
             raise OptionError(f"Add {type(self).__name__} to the strategy before calling train().")
@@ -197,7 +197,7 @@ class ProjectionPlugin(Plugin):
         if not strategy.loss.requires_grad:  # nothing can move, which is no reason to crash
             strategy.loss = strategy.loss + torch.zeros_like(strategy.loss, requires_grad=True)
 
-    @_if_in_strategy
+    @if_in_strategy
     def after_training_exp(self, strategy: Strategy) -> None:
         task, experience, setup = self._task_in(strategy), strategy.experience, self.setup
         task.end_experience()
@@ -210,7 +210,7 @@ class ProjectionPlugin(Plugin):
         if online.shows_boundaries(experience) and online.ends_task(experience, seen.n_seen):
             self._remember(strategy, self.state, seen)
 
-    @_if_in_strategy
+    @if_in_strategy
     def after_training(self, strategy: Strategy) -> None:
         """Where boundaries are hidden, a `train()` on a whole stream ends the task."""
         is_stream = strategy.clock.train_exp_counter > self._first_experience + 1

@@ -54,6 +54,8 @@ class ProjectionState:
     # The classes seen so far, and the head that rehearsal needs free in order to add more.
     classes: list[int] = field(default_factory=list)
     rehearsed: list[str] = field(default_factory=list)
+    # Task labels come back, so per-task layers have a memory too, and go on learning.
+    revisits: bool = False
 
     def to_dict(self, method: str) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, "method": method, **asdict(self)}
@@ -67,7 +69,13 @@ class ProjectionState:
                 f"{method!r}. Load it into a plugin of the same kind."
             )
         reservoir = Reservoir(**stored.get("reservoir", {}))
-        stored = {"classes": [], "rehearsed": [], **stored, "reservoir": reservoir}
+        stored = {
+            "classes": [],
+            "rehearsed": [],
+            "revisits": False,
+            **stored,
+            "reservoir": reservoir,
+        }
         if missing := [f.name for f in fields(cls) if f.name not in stored]:
             raise StateError(f"The state lacks {', '.join(missing)}. Restore it from a copy.")
         content = copy.deepcopy({f.name: stored[f.name] for f in fields(cls)})

@@ -17,6 +17,7 @@ from avalanche_dgp.integration.plugin import Strategy
 from avalanche_dgp.integration.structure import base_model, weighted_part
 from avalanche_dgp.layers.linear_map import LinearMap, linear_maps
 from avalanche_dgp.layers.tracing import called_modules, hidden_layers, used_outside_layers
+from avalanche_dgp.models.routes import on_trained_routes
 from avalanche_dgp.projection.collection import Collector, input_directions, require_memory
 from avalanche_dgp.runtime.distributed import on_all_ranks, own_share
 from avalanche_dgp.runtime.modes import differentiable_attention, evaluating, full_precision
@@ -57,6 +58,7 @@ class Survey:
             private_randomness("survey", *self.seed),
             full_precision(self.strategy.device),
             differentiable_attention(),
+            on_trained_routes(self.model),
         ):
             yield
 

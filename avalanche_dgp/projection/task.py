@@ -20,6 +20,8 @@ from avalanche_dgp.integration.structure import (
 )
 from avalanche_dgp.layers.linear_map import end_candidates
 from avalanche_dgp.layers.roles import Plan
+from avalanche_dgp.models.closed_form import ClosedFormHead, closed_heads
+from avalanche_dgp.models.per_task import PerTask
 from avalanche_dgp.projection import adapters, consolidation
 from avalanche_dgp.projection.advice import Advice, warn_of_moves
 from avalanche_dgp.projection.method import ExtraLoss
@@ -49,7 +51,9 @@ class Task:
 
     def begin(self, state: ProjectionState) -> ProjectionState:
         """Refuse what cannot work, and prepare the model."""
-        model, method = self.model, self._setup.method
+        model, method, experience = self.model, self._setup.method, self.strategy.experience
+        if not state.tasks_seen and per_task_modules(model) and not is_routed(model):
+            state = replace(state, revisits=online.Outlook.of(experience).repeats_labels)
         plan = plan_of(self._setup, model, state)
         state.require_model(model, plan.layers)
         state.require_weights(plan.layers)
@@ -58,14 +62,18 @@ class Task:
         shares = [each for each in method.settings().values() if isinstance(each, LayerShares)]
         for option in shares:
             option.check_names([*names, *(adapter.name for adapter in plan.adapters)])
-        survey = self._survey(self.strategy.experience.dataset, state)
-        self._usage = survey.usage(quick=True, needs_derivatives=method.jacobian is not None)
+        survey, is_single = (
+            self._survey(experience.dataset, state),
+            len(online.task_labels(experience)) <= 1,
+        )
+        self._usage = survey.usage(quick=is_single, needs_derivatives=method.jacobian is not None)
         state = self._with_shared_head(survey, state)
         plan = self._plan(state)
         survey.require_memory(plan.layers)
         self._advice.unprojectable(plan)
         self._advice.idle_options(shares, plan)
-        if method.jacobian is not None:
+        is_arranged = any(isinstance(m, PerTask | ClosedFormHead) for m in model.modules())
+        if method.jacobian is not None and not is_arranged:
             self._advice.shared_first_layer(model, plan, self._usage, method.jacobian)
         if plan.adapters:
             adapters.aim(method, state, survey, plan.adapters)
@@ -97,7 +105,8 @@ class Task:
         model, method = self.model, self._setup.method
         key = {p: (p.requires_grad, p.device, p.dtype) for p in model.parameters()}
         if self._restrictions is None or self._restrictions[0] != key:
-            self._restrictions = key, *restrictions(method, model, self._plan(state), state)
+            found = restrictions(method, model, self._plan(state), state, self._usage)
+            self._restrictions = key, *found
         _, constraints, held = self._restrictions
         names = {parameter: name for name, parameter in model.named_parameters()}
 
@@ -116,9 +125,11 @@ class Task:
             self._advice.beside_rehearsal()
         if not state.tasks_seen or labels - {*state.task_labels} or is_routed(model):
             return state
-        if per_task_modules(model):
+        if per_task_modules(model) and not state.revisits:
             self._advice.repeated_labels(labels)
         elif state.classes and {*online.classes(experience)} - {*state.classes}:
+            if closed_heads(model):
+                return state
             if not rehearses(self.strategy):
                 self._advice.new_classes()
             elif end_candidates(model) and weighted_part(model) is model:

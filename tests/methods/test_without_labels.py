@@ -99,7 +99,7 @@ def test_no_route_that_a_search_can_reach_is_ruled_out(seed, eps, norm):
     for own, centre, points in zip(reach, x, grid(x, eps, 15), strict=True):
         inside = points[(points - centre).norm(dim=1) <= eps] if norm == "l2" else points
         assert own[router.route(inside).unique()].all()
-    assert (router.reachable(x, torch.zeros_like(x), norm).sum(1) == 1).all()
+    assert (router.reachable(x, x, norm).sum(1) == 1).all()
 
 
 def test_routing_keeps_robustness_on_permuted_digits():

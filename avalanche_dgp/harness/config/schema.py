@@ -37,8 +37,9 @@ def parts_of(method: str) -> list[str]:
     return [source + colon + first, *others]
 
 
-def revision_of(method: str) -> int:
-    return sum(_REVISIONS.get(part, 0) for part in parts_of(method))
+def revision_of(method: str, scenario: str) -> int:
+    adds_by_itself = scenario == "class" and method in ("dgp", "soft-dgp")
+    return adds_by_itself + sum(_REVISIONS.get(part, 0) for part in parts_of(method))
 
 
 def base_method(method: str) -> str:
@@ -203,7 +204,7 @@ class Config(Settings):
 
     @property
     def is_outdated(self) -> bool:
-        return self.revision != revision_of(self.method)
+        return self.revision != revision_of(self.method, self.scenario)
 
     @property
     def is_routed(self) -> bool:

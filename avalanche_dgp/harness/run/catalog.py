@@ -26,7 +26,7 @@ from avalanche_dgp.runtime.randomness import derive_seed
 
 # What the bench gives to a factory that asks for it, and to a strategy.
 _SUPPLIED = {"seed", "base", "config", "model", "optimizer", "criterion", "device", "plugins"}
-_SUPPLIED |= {"train_mb_size", "train_epochs", "evaluator"}
+_SUPPLIED |= {"train_mb_size", "train_epochs", "evaluator", "first_layer"}
 
 
 def builds_strategy(part: object) -> bool:
@@ -130,6 +130,8 @@ def _build(part: str, config: Config, base: Any = None) -> list[Any]:
     if isinstance(factory, type) and issubclass(factory, BaseTemplate):
         return [partial(factory, **given)]
     supplied = {"seed": derive_seed(section, config.seed), "config": config, "base": base}
+    if "new_classes" in accepted:  # the config's own first_layer has shaped the model
+        supplied["first_layer"] = "shared"
     given |= {name: value for name, value in supplied.items() if name in accepted}
     if isinstance(given.get("unlabeled"), str):
         images = load_npz(given["unlabeled"]).train.x

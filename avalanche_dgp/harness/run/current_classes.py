@@ -6,12 +6,10 @@ import torch
 
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import Plugin, Strategy, class_names
-from avalanche_dgp.integration.replay import rehearses
+from avalanche_dgp.integration.plugin import Plugin, Strategy
+from avalanche_dgp.integration.replay import trains_old_classes
 from avalanche_dgp.integration.structure import growing_classifiers
 from avalanche_dgp.runtime.patching import patched
-
-_NEED_OLD_CLASSES = {"GEMPlugin", "AGEMPlugin", "LwFPlugin", "JointTraining"}
 
 
 class CurrentClassesOnly(Plugin):
@@ -20,7 +18,7 @@ class CurrentClassesOnly(Plugin):
     leaves_gradients_alone = True
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        if rehearses(strategy) or class_names([strategy, *strategy.plugins]) & _NEED_OLD_CLASSES:
+        if trains_old_classes(strategy):
             raise OptionError("This method trains old classes too. Set loss_classes=seen.")
         super().before_training(strategy)
 

@@ -1,8 +1,8 @@
-# Ten tasks of ten classes, without task labels and with at most 2,000 stored samples. Not from a
-# paper.
+# Ten tasks of ten classes, without task labels. Methods that rehearse store 2,000 samples.
+# Not from a paper.
 extends: split-cifar100
 scenario: class
-method: er-ace
+method: soft-dgp
 defense: adversarial
 model: convnet
 epochs: 2
@@ -11,9 +11,10 @@ optimizer: adam
 lr: 0.002
 lr_schedule: linear
 
-attacks: [pgd, apgd]
+attacks: [pgd]
 attack_settings:
   pgd: {eps: 2/255, step_size: 0.5/255, n_samples: 150}
+  sieve: {kind: sieve, eps: 2/255, n_samples: 100, schedule: last}
   apgd: {n_samples: 50, schedule: last}
   autoattack: {n_samples: 100, schedule: last}
 epsilons: []
@@ -25,5 +26,6 @@ options:
 
 # Chosen on validation data.
 per_method:
+  soft-dgp: {options: {soft-dgp: {stiffness: 500}}}
   replay: {lr: 0.006}
   flair: {lr: 0.006}

@@ -1,0 +1,212 @@
+"""Refits the classifier after each experience, from running moments of its input features.
+
+It joins streaming LDA (Hayes and Kanan 2020), a covariance for each class (FeCAM, Goswami et al.
+2023) and a map of the features' drift (DPCR, He et al. 2025).
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_dgp.core.discriminant import ClassMoments, Discriminant
+from avalanche_dgp.errors import IncompatibleError, StateError
+from avalanche_dgp.integration import online
+from avalanche_dgp.integration.batches import Batch, first_samples
+from avalanche_dgp.integration.ddp import synchronise_buffers
+from avalanche_dgp.integration.lifetimes import lifetimes
+from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse, require_single
+from avalanche_dgp.integration.replay import trains_old_classes
+from avalanche_dgp.integration.structure import (
+    base_model,
+    growing_classifiers,
+    needs_task_labels,
+    weighted_part,
+)
+from avalanche_dgp.integration.summaries import large_classes, rows_of
+from avalanche_dgp.layers.cut import input_of
+from avalanche_dgp.models.closed_form import ClosedFormHead
+from avalanche_dgp.models.task_routing import MASK_VALUE
+from avalanche_dgp.projection.survey import AttackedSurvey, Survey, require_finite
+from avalanche_dgp.registry import METHODS
+from avalanche_dgp.runtime import options
+from avalanche_dgp.runtime.distributed import from_main_rank
+from avalanche_dgp.runtime.modes import evaluating
+from avalanche_dgp.runtime.patching import patched
+from avalanche_dgp.runtime.randomness import private_randomness
+from avalanche_dgp.runtime.storage import require_format
+
+FORMAT, VERSION = "avalanche-dgp closed-form head state", 1
+_REFUSALS = {"JointTraining": "it weighs all classes alike as it is"} | {
+    name: f"{name} has a classifier of its own"
+    for name in ("StreamingLDA", "ICaRL", "SCR", "CoPE", "BiCPlugin", "CWRStarPlugin", "AR1")
+}
+_ATTACKED_SAMPLES, _MOST_FEATURES = 1000, 8192
+# Past this gap between the two best scores, a softmax saturates and attacks get no gradient.
+_WIDEST_GAP = 5.0
+
+
+@METHODS.register("closed-head")
+class ClosedFormHeadPlugin(Plugin):
+    """Weighs old and new classes alike, without stored samples.
+
+    The model's last linear layer is trained as usual, on the experience's own classes unless the
+    strategy trains old ones too. Between experiences a `ClosedFormHead` answers in its place.
+    A class of under 20 distinct samples is refused.
+
+    Args:
+        rank: the directions in which a class may differ from the shared covariance.
+        caution: how strongly the head avoids the features that an attack moves.
+        n_samples: training samples of an experience that the moments are taken from.
+    """
+
+    leaves_gradients_alone = True
+
+    def __init__(
+        self,
+        *,
+        rank: int = 32,
+        caution: float = 10.0,
+        n_samples: int | None = 20_000,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.rank, self.caution = options.whole("rank", rank), options.number("caution", caution)
+        self.n_samples = options.sample_count(n_samples)
+        self.seed = options.whole("seed", seed, low=0)
+        self.moments: ClassMoments | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = None if self.moments is None else self.moments._asdict()
+        return {"format": FORMAT, "version": VERSION, "moments": moments}
+
+    def load_state_dict(self, state: Mapping[str, Any], model: nn.Module | None = None) -> None:
+        require_format(state, FORMAT, VERSION)
+        moments = None if state["moments"] is None else ClassMoments(**state["moments"])
+        if moments is not None and (rank := moments.factors.shape[1]) != self.rank:
+            raise StateError(f"The state was saved with rank={rank}. Give the plugin the same.")
+        self.moments = moments
+
+    def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        require_single(self, strategy, ClosedFormHeadPlugin, "Keep one.")
+        super().before_training(strategy)
+
+    def before_train_dataset_adaptation(
+        self, strategy: Strategy, *args: Any, **kwargs: Any
+    ) -> None:
+        head = self.head_of(strategy)
+        self._classes = large_classes(self, strategy, self.n_samples, "head", self.seed)
+        if bool(len(ClosedFormHead.of(head).get().labels)) != (self.moments is not None):
+            raise StateError(
+                "The model's closed-form head and the plugin's moments must come from the same "
+                "run. Load both, or use a new model with a new plugin."
+            )
+
+    def before_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        self._refit = _Refit(self, strategy, self.head_of(strategy), self._classes)
+        life, closed = lifetimes(strategy), self._refit.closed
+        life.experience.push(partial(self._close_experience, closed.get()))
+        closed.set(None)
+        if not trains_old_classes(strategy):
+            life.in_steps(partial(patched, closed, "only", online.classes(strategy.experience)))
+
+    def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        self.moments = self._refit()
+
+    def _close_experience(self, old: Discriminant, error: object, *details: object) -> None:
+        refit = self._refit
+        del self._refit
+        if self.moments is refit.earlier:  # it was cut short
+            refit.closed.set(old)
+        elif error is None and refit.is_stale():  # as after SWA's last write
+            self.moments = refit()
+
+    def head_of(self, strategy: Strategy) -> nn.Module:
+        """The module that turns features into logits. It refuses what cannot have a closed form."""
+        refuse(self, strategy, _REFUSALS)
+        model, batch = base_model(strategy), first_samples(strategy, 2).select(slice(2))
+        batch.classes(type(self).__name__)
+        if online.is_online(strategy.experience) or needs_task_labels(strategy):
+            raise IncompatibleError(
+                "ClosedFormHeadPlugin needs whole experiences, and a model without parts per task. "
+                "Use Avalanche's Replay on an online stream, and SoftDGPPlugin() with task labels."
+            )
+        with evaluating(model), torch.no_grad(), private_randomness("head"):
+            call = batch.call(weighted_part(model))
+            last = call.head(batch.x)
+            head = growing_classifiers(model).get(last.name, last.module)
+            features, logits = input_of(head, call, batch.x), call(batch.x)
+        is_linear = isinstance(last.module, nn.Linear) and features.ndim == logits.ndim == 2
+        if not is_linear or logits.shape[1] != len(last.weight) or last.width > _MOST_FEATURES + 1:
+            raise IncompatibleError(
+                "ClosedFormHeadPlugin needs a model that ends in an nn.Linear or an "
+                f"IncrementalClassifier, over at most {_MOST_FEATURES} features of each sample. "
+                "Pool the features, and end the model that way."
+            )
+        return head
+
+
+class _Refit:
+    """Made before an experience is trained, and called after that."""
+
+    def __init__(
+        self,
+        plugin: ClosedFormHeadPlugin,
+        strategy: Strategy,
+        head: nn.Module,
+        classes: Mapping[tuple[int, int], list[int]],
+    ) -> None:
+        self._plugin, self._strategy, self._head = plugin, strategy, head
+        self.closed, self.earlier = ClosedFormHead.of(head), plugin.moments
+        label_of = {index: label for (label, _), own in classes.items() for index in own}
+        self._members, self._y = [*label_of], torch.tensor([*label_of.values()])
+        self._before = None if self.earlier is None else self._features(self._members)
+
+    def __call__(self) -> ClassMoments:
+        self.closed.set(None)
+        after, step = self._features(self._members), -(-len(self._y) // _ATTACKED_SAMPLES)
+        require_finite("the head", after)
+        self._probe, moves = self._features(self._members[:2]), None
+        if self._plugin.caution:
+            moves = (
+                self._attacked(self._members[::step]) - after[::step]
+            ) * self._plugin.caution**0.5
+        with private_randomness("head", self._plugin.seed):
+            by_class = {label: after[self._y == label] for label in self._y.unique().tolist()}
+            moments = ClassMoments.fit(by_class, self._plugin.rank, moves)
+        if self.earlier is not None and self._before is not None:
+            moments = self.earlier.carried(self._before, after).joined(moments)
+        moments, head = from_main_rank(
+            (moments, _calibrated(moments, after[::step], self._y[::step]))
+        )
+        self.closed.set(head)
+        return moments
+
+    def is_stale(self) -> bool:
+        return from_main_rank(not self._features(self._members[:2]).allclose(self._probe))
+
+    def _features(self, members: list[int]) -> Tensor:
+        synchronise_buffers(self._strategy.model)
+        with Survey(self._strategy, self._strategy.experience.dataset, members, ()).undisturbed():
+            return rows_of(self._strategy, members, self._at_the_head)
+
+    def _attacked(self, members: list[int]) -> Tensor:
+        survey = AttackedSurvey(self._strategy, self._strategy.experience.dataset, members, ())
+        with survey.undisturbed(), patched(self.closed, "only", self._y.unique().tolist()):
+            return torch.cat([self._at_the_head(b).float().cpu() for b in survey.batches(members)])
+
+    def _at_the_head(self, batch: Batch) -> Tensor:
+        return input_of(self._head, batch.call(self._strategy.model), batch.x)
+
+
+def _calibrated(moments: ClassMoments, features: Tensor, y: Tensor) -> Discriminant:
+    """At the scale whose cross-entropy on these samples is least."""
+    discriminant = moments.discriminant()
+    scores = discriminant.scores(features, max(2, int(moments.labels.max()) + 1), -torch.inf)
+    best = scores.topk(2).values
+    gap = (best[:, 0] - best[:, 1]).median().clamp(1e-6, -MASK_VALUE)
+    scales = _WIDEST_GAP / gap * 0.8 ** torch.arange(16)
+    return discriminant.scaled(float(min(scales, key=lambda s: F.cross_entropy(s * scores, y))))
