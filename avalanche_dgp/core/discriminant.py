@@ -61,16 +61,21 @@ class ClassMoments(NamedTuple):
         means, factors, labels = map(torch.cat, zip(self[:3], new[:3], strict=True))
         return ClassMoments(means, factors, labels, self.shared + new.shared)
 
-    def carried(self, before: Tensor, after: Tensor) -> "ClassMoments":
-        """Along the affine map that best explains how the features of some samples have drifted."""
+    def carried(self, before: Tensor, after: Tensor, labels: Tensor) -> "ClassMoments":
+        """Along the affine map that best explains how the features of some samples have drifted.
+
+        A class that is among their `labels` moves on by what the map misses on its samples.
+        """
         centre, drift = before.mean(0), after - before
         centred = (before - centre).double()
-        slope = torch.linalg.solve(_ridged(centred.T @ centred), centred.T @ drift.double())
-        linear = torch.eye(len(centre)) + slope.float()
-        means = (self.means - centre) @ linear + centre + drift.mean(0)
-        return ClassMoments(
-            means, self.factors @ linear, self.labels, linear.T @ self.shared @ linear
-        )
+        slope = torch.linalg.solve(_ridged(centred.T @ centred), centred.T @ drift.double()).float()
+        missed = drift - drift.mean(0) - (before - centre) @ slope
+        members = (self.labels[:, None] == labels).float()
+        means = self.means + drift.mean(0) + (self.means - centre) @ slope
+        means += members @ missed / members.sum(1, keepdim=True).clamp(min=1)
+        linear = torch.eye(len(centre)) + slope
+        shared = linear.T @ self.shared @ linear
+        return ClassMoments(means, self.factors @ linear, self.labels, shared)
 
     def discriminant(self) -> Discriminant:
         """The log-densities of the Gaussians, without the term that they all share."""

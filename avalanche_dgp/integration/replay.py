@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from avalanche_dgp.integration.batches import Samples
 from avalanche_dgp.integration.plugin import Strategy, class_names
 from avalanche_dgp.runtime.patching import patched
 
@@ -30,6 +31,14 @@ def trains_old_classes(strategy: Strategy) -> bool:
     """Whether a step needs their logits, as also for distilling or for a constraint."""
     others = {"GEMPlugin", "AGEMPlugin", "LwFPlugin", "JointTraining"}
     return rehearses(strategy) or bool(class_names([strategy, *strategy.plugins]) & others)
+
+
+def stored_samples(strategy: Strategy) -> list[Samples]:
+    """What the strategy and its plugins rehearse from."""
+    parts = [strategy, *strategy.plugins]
+    stored = [part.storage_policy.buffer for part in parts if hasattr(part, "storage_policy")]
+    stored += [part.stand_ins() for part in parts if hasattr(part, "stand_ins")]
+    return [samples for samples in stored if len(samples)]
 
 
 def replays_apart(strategy: Strategy) -> bool:

@@ -1,6 +1,7 @@
 """A projection that brings along what its stream needs."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from avalanche.models import MultiTaskModule
@@ -105,7 +106,10 @@ class AutomaticPlugin(ProjectionPlugin):
             replace_model(strategy, self.wrap(local_model(strategy)))
 
     def _adopt(self, found: needs.Needs | None) -> None:
-        kinds = {needs.HEAD: ClosedFormHeadPlugin, needs.REPLAY: MomentReplayPlugin}
+        kinds = {
+            needs.HEAD: ClosedFormHeadPlugin,
+            needs.REPLAY: partial(MomentReplayPlugin, ratio=None),
+        }
         kind: Any = kinds.get(found.new_classes) if found else None
         self._needs, self._for_classes = found, kind and kind(seed=self.setup.seed)
 

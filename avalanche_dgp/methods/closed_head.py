@@ -4,7 +4,7 @@ It joins streaming LDA (Hayes and Kanan 2020), a covariance for each class (FeCA
 2023) and a map of the features' drift (DPCR, He et al. 2025).
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,20 +15,21 @@ from torch import Tensor, nn
 from avalanche_dgp.core.discriminant import ClassMoments, Discriminant
 from avalanche_dgp.errors import IncompatibleError, StateError
 from avalanche_dgp.integration import online
-from avalanche_dgp.integration.batches import Batch, first_samples
+from avalanche_dgp.integration.adapter import logits_of
+from avalanche_dgp.integration.batches import Samples, first_samples, random_subset, task_batches
 from avalanche_dgp.integration.ddp import synchronise_buffers
 from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse, require_single
-from avalanche_dgp.integration.replay import trains_old_classes
+from avalanche_dgp.integration.replay import rehearses, stored_samples, trains_old_classes
 from avalanche_dgp.integration.structure import (
     base_model,
     growing_classifiers,
     needs_task_labels,
     weighted_part,
 )
-from avalanche_dgp.integration.summaries import large_classes, rows_of
+from avalanche_dgp.integration.summaries import large_classes
 from avalanche_dgp.layers.cut import input_of
-from avalanche_dgp.models.closed_form import ClosedFormHead
+from avalanche_dgp.models.closed_form import ClosedFormHead, masked
 from avalanche_dgp.models.task_routing import MASK_VALUE
 from avalanche_dgp.projection.survey import AttackedSurvey, Survey, require_finite
 from avalanche_dgp.registry import METHODS
@@ -54,7 +55,7 @@ class ClosedFormHeadPlugin(Plugin):
     """Weighs old and new classes alike, without stored samples.
 
     The model's last linear layer is trained as usual, on the experience's own classes unless the
-    strategy trains old ones too. Between experiences a `ClosedFormHead` answers in its place.
+    strategy rehearses. Between experiences a `ClosedFormHead` answers in its place.
     A class of under 20 distinct samples is refused.
 
     Args:
@@ -110,8 +111,12 @@ class ClosedFormHeadPlugin(Plugin):
         life, closed = lifetimes(strategy), self._refit.closed
         life.experience.push(partial(self._close_experience, closed.get()))
         closed.set(None)
+        classes = online.classes(strategy.experience)
         if not trains_old_classes(strategy):
-            life.in_steps(partial(patched, closed, "only", online.classes(strategy.experience)))
+            life.in_steps(partial(patched, closed, "only", classes))
+        elif not rehearses(strategy):  # LwF or GEM needs the old logits, and the criterion does not
+            criterion = partial(_among, classes, strategy, strategy.criterion)
+            life.in_steps(partial(patched, strategy, "criterion", criterion))
 
     def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         self.moments = self._refit()
@@ -163,7 +168,17 @@ class _Refit:
         self.closed, self.earlier = ClosedFormHead.of(head), plugin.moments
         label_of = {index: label for (label, _), own in classes.items() for index in own}
         self._members, self._y = [*label_of], torch.tensor([*label_of.values()])
-        self._before = None if self.earlier is None else self._features(self._members)
+        # Old classes drift in ways of their own, which only their samples can show.
+        self._stored = [
+            (samples, random_subset(len(samples), plugin.n_samples, "stored", plugin.seed))
+            for samples in stored_samples(strategy)
+        ]
+        stored = [
+            b.y.cpu() for data, own in self._stored for b in task_batches(data, own, 128, strategy)
+        ]
+        self._labels = torch.cat([torch.full_like(self._y, -1), *stored])
+        if self.earlier is not None:
+            self._before = self._with_stored(self._features(self._members))
 
     def __call__(self) -> ClassMoments:
         self.closed.set(None)
@@ -172,13 +187,15 @@ class _Refit:
         self._probe, moves = self._features(self._members[:2]), None
         if self._plugin.caution:
             moves = (
-                self._attacked(self._members[::step]) - after[::step]
+                self._features(self._members[::step], kind=AttackedSurvey) - after[::step]
             ) * self._plugin.caution**0.5
         with private_randomness("head", self._plugin.seed):
             by_class = {label: after[self._y == label] for label in self._y.unique().tolist()}
             moments = ClassMoments.fit(by_class, self._plugin.rank, moves)
-        if self.earlier is not None and self._before is not None:
-            moments = self.earlier.carried(self._before, after).joined(moments)
+        if self.earlier is not None:
+            moments = self.earlier.carried(
+                self._before, self._with_stored(after), self._labels
+            ).joined(moments)
         moments, head = from_main_rank(
             (moments, _calibrated(moments, after[::step], self._y[::step]))
         )
@@ -188,18 +205,26 @@ class _Refit:
     def is_stale(self) -> bool:
         return from_main_rank(not self._features(self._members[:2]).allclose(self._probe))
 
-    def _features(self, members: list[int]) -> Tensor:
-        synchronise_buffers(self._strategy.model)
-        with Survey(self._strategy, self._strategy.experience.dataset, members, ()).undisturbed():
-            return rows_of(self._strategy, members, self._at_the_head)
+    def _with_stored(self, features: Tensor) -> Tensor:
+        return torch.cat([features, *(self._features(own, data) for data, own in self._stored)])
 
-    def _attacked(self, members: list[int]) -> Tensor:
-        survey = AttackedSurvey(self._strategy, self._strategy.experience.dataset, members, ())
-        with survey.undisturbed(), patched(self.closed, "only", self._y.unique().tolist()):
-            return torch.cat([self._at_the_head(b).float().cpu() for b in survey.batches(members)])
+    def _features(
+        self, members: list[int], samples: Samples | None = None, kind: type[Survey] = Survey
+    ) -> Tensor:
+        strategy, classes = self._strategy, self._y.unique().tolist()
+        survey = kind(strategy, samples or strategy.experience.dataset, members, ())
+        synchronise_buffers(strategy.model)
+        with survey.undisturbed(), patched(self.closed, "only", classes):
+            parts = [
+                input_of(self._head, b.call(survey.model), b.x)
+                for b in survey.batches(members, 128)
+            ]
+        return torch.cat(parts).float().cpu()
 
-    def _at_the_head(self, batch: Batch) -> Tensor:
-        return input_of(self._head, batch.call(self._strategy.model), batch.x)
+
+def _among(classes: list[int], strategy: Strategy, criterion: Callable[[], Tensor]) -> Tensor:
+    with patched(strategy, "mb_output", masked(logits_of(strategy.mb_output), classes)):
+        return criterion()
 
 
 def _calibrated(moments: ClassMoments, features: Tensor, y: Tensor) -> Discriminant:

@@ -36,7 +36,7 @@ _REFUSALS = {
     "JointTraining": "it learns everything at once, so there is nothing to rehearse",
     "StreamingLDA": "it has no gradients",
 }
-_VALUES_PER_DRAW = 2**22
+_VALUES_PER_DRAW, _MOST_DRAWS = 2**22, 4
 
 
 @METHODS.register("moment-replay")
@@ -48,7 +48,7 @@ class MomentReplayPlugin(Plugin):
 
     Args:
         rank, clusters: the directions of each Gaussian, and the most Gaussians for a class.
-        ratio: draws for each real sample.
+        ratio: draws for each real sample. None weighs all classes alike, with at most 4 draws.
         layer: take the moments of this module's input, and not of the pixels, which suits natural
             images. No attack reaches those draws, so the moments are taken under attack. What
             lies below the layer is held after the first experience, unless a projection guards it.
@@ -62,14 +62,14 @@ class MomentReplayPlugin(Plugin):
         *,
         rank: int = 24,
         clusters: int = 4,
-        ratio: float = 1.0,
+        ratio: float | None = 1.0,
         layer: str | None = None,
         n_samples: int | None = 20_000,
         seed: int = 0,
     ) -> None:
         super().__init__()
         self.rank, self.clusters = options.whole("rank", rank), options.whole("clusters", clusters)
-        self.ratio, self.layer = options.positive("ratio", ratio), layer
+        self.ratio, self.layer = None if ratio is None else options.positive("ratio", ratio), layer
         self.n_samples = options.sample_count(n_samples)
         self.seed = options.whole("seed", seed, low=0)
         self.mixture: Mixture | None = None
@@ -92,6 +92,12 @@ class MomentReplayPlugin(Plugin):
                 "plugin the same."
             )
         self.mixture = mixture
+
+    def stand_ins(self) -> list[tuple[Tensor, ...]]:
+        """Drawn inputs of the earlier experiences, each with its class and task label."""
+        if self.mixture is None or self.layer is not None:
+            return []
+        return [*zip(*self.mixture.draw(2000, generator("stand-ins", self.seed)), strict=True)]
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         refuse(self, strategy, _REFUSALS)
@@ -156,7 +162,8 @@ class MomentReplayPlugin(Plugin):
 
     def _endless(self, mixture: Mixture, strategy: Strategy) -> Iterator[tuple[Tensor, ...]]:
         """Many batches are drawn at once, which is much cheaper."""
-        size = max(1, round(self.ratio * strategy.train_mb_size))
+        ratio = self.ratio or min(_MOST_DRAWS, len(mixture.labels.unique()) / len(self._classes))
+        size = max(1, round(ratio * strategy.train_mb_size))
         count = size * max(1, _VALUES_PER_DRAW // (size * mixture.means[0].numel()))
         source = generator("draws", self.seed, len(mixture.means))
         while True:

@@ -50,16 +50,18 @@ class ClosedFormHead(nn.Module):
             with torch.autocast(features.device.type, enabled=False):
                 features = features.to(discriminant.weight)
                 return discriminant.scores(features, trained.shape[1], MASK_VALUE).to(trained)
-        if self.only is None:
-            return trained
-        is_masked = torch.ones_like(trained[0], dtype=torch.bool)
-        is_masked[self.only] = False
-        return trained.masked_fill(is_masked, MASK_VALUE)
+        return trained if self.only is None else masked(trained, self.only)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if all(prefix + name in state_dict for name in Discriminant._fields):
             self.set(Discriminant(*(state_dict[prefix + name] for name in Discriminant._fields)))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def masked(logits: Tensor, kept: list[int]) -> Tensor:
+    is_masked = torch.ones_like(logits[0], dtype=torch.bool)
+    is_masked[kept] = False
+    return logits.masked_fill(is_masked, MASK_VALUE)
 
 
 def closed_heads(model: nn.Module) -> dict[str, nn.Module]:

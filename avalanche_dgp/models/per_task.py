@@ -54,7 +54,7 @@ class PerTask(TaskRouted):
 
     def __getattr__(self, name: str) -> Any:
         """Models read their first layer's attributes, such as its weight's dtype."""
-        if name.startswith("_") or name in self._modules:
+        if name.startswith("_") or name in self._modules or "_under_test" not in vars(self):
             return super().__getattr__(name)
         return getattr(self.copies[(self.routes_of(self.ambient_task) or [-1])[-1]], name)
 
@@ -180,7 +180,7 @@ class LabelWrapper(TaskAwareModel, MethodWrapper):
     """What DGP puts around a model that takes no task label, if the stream has them."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in self._modules:
+        if name.startswith("_") or name in self._modules or "model" not in self._modules:
             return super().__getattr__(name)
         return getattr(self.model, name)
 
