@@ -11,6 +11,7 @@ import torch
 from avalanche.benchmarks import PermutedMNIST, RotatedMNIST, SplitMNIST
 from avalanche.models import MTSimpleMLP, SimpleCNN, SimpleMLP, SlimResNet18
 from avalanche.training import Naive
+from avalanche.training.plugins import ReplayPlugin
 from torchvision import transforms
 
 import avalanche_dgp as dgp
@@ -37,6 +38,9 @@ METHODS: dict[str, Any] = {
     "dgp": lambda: [dgp.DGPPlugin()],
     "soft-dgp": lambda: [dgp.SoftDGPPlugin()],
     "router": lambda: [dgp.SoftDGPPlugin(), dgp.TaskRouterPlugin()],
+    "replay": lambda: [ReplayPlugin(500)],
+    "replay+dgp": lambda: [ReplayPlugin(500), dgp.DGPPlugin()],
+    "replay+soft-dgp": lambda: [ReplayPlugin(500), dgp.SoftDGPPlugin()],
 }
 RADIUS = 0.1
 SCALING: dict[str, Any] = {"mean": 0.1307, "std": 0.3081}
@@ -50,9 +54,11 @@ class Cell(NamedTuple):
     @property
     def methods(self) -> list[str]:
         by_hand = self.stream == "Rotated" and not self.has_labels
-        return [method for method in METHODS if by_hand or method != "router"]
+        rehearsing = [name for name in METHODS if name.startswith("replay") and self == REHEARSED]
+        return ["none", "dgp", "soft-dgp", *["router"] * by_hand, *rehearsing]
 
 
+REHEARSED = Cell("SimpleMLP", "Split", False)
 CELLS = [
     cell
     for cell in map(Cell._make, product(MODELS, STREAMS, (True, False)))

@@ -26,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=text, description=text, epilog=epilog, formatter_class=_Paragraphs
         )
 
-    demo = command("demo", "Compare SGD, GPM and DGP on digits, with no download.")
+    demo = command("demo", "Learn digits with and without soft DGP, with no download.")
     demo.add_argument("--out", default="runs/demo", help="where results go (%(default)s)")
     _add_settings(demo)
 

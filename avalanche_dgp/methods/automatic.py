@@ -11,6 +11,7 @@ from avalanche_dgp.errors import StateError
 from avalanche_dgp.integration import online
 from avalanche_dgp.integration.ddp import replace_model
 from avalanche_dgp.integration.plugin import Strategy
+from avalanche_dgp.integration.replay import rehearses
 from avalanche_dgp.integration.structure import base_model, local_model
 from avalanche_dgp.methods import needs
 from avalanche_dgp.methods.closed_head import ClosedFormHeadPlugin
@@ -68,7 +69,7 @@ class AutomaticPlugin(ProjectionPlugin):
         super().before_train_dataset_adaptation(strategy)
         is_first = not self.state.tasks_seen and not self.state.reservoir.n_seen
         if is_first and self._needs is None and not online.is_online(strategy.experience):
-            self._adopt(self._found_in(strategy))
+            self._adopt(self._found_in(strategy)._replace(yields=rehearses(strategy)))
         if self._needs is not None and (name := self._needs.first_layer):
             self._prepare_copies(strategy, name)
         self._pass_on("before_train_dataset_adaptation", strategy)

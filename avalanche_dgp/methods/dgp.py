@@ -4,6 +4,7 @@ import torch
 
 from avalanche_dgp.methods.automatic import AutomaticPlugin
 from avalanche_dgp.methods.gpm import DEFAULT_THRESHOLD, GPM
+from avalanche_dgp.methods.needs import Needs
 from avalanche_dgp.projection.collection import JACOBIAN_MODES
 from avalanche_dgp.projection.method import PROTECTED, Observation
 from avalanche_dgp.projection.state import Memory
@@ -11,7 +12,14 @@ from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.options import LayerShares, Patterns, Threshold
 
-_GRADIENT_THRESHOLD = 0.999
+
+class _Default(float):
+    """A threshold that the user has not chosen."""
+
+
+_THRESHOLD, _GRADIENT_THRESHOLD = _Default(DEFAULT_THRESHOLD), _Default(0.999)
+# Chosen on validation data: higher ones cost Replay over ten points under attack.
+_BESIDE_REHEARSAL = 0.5
 _KEPT = 0.996
 _COMPRESSED = (
     "No room was left in {}, so the subspace was compressed. Old tasks lose the protection of its "
@@ -36,6 +44,8 @@ class DGP(GPM):
             self.compression_threshold = LayerShares("compression_threshold", compression, _KEPT)
 
     def shares(self, layer: str, task_index: int) -> list[float]:
+        if self.leaves_room:
+            return [_BESIDE_REHEARSAL] * 2
         return [*super().shares(layer, task_index), self.gradient_threshold[layer]]
 
     def remember(self, memory: Memory, seen: Observation) -> Memory:
@@ -69,7 +79,7 @@ class DGPPlugin(AutomaticPlugin):
         new_classes: "auto" adds a closed-form head if new classes come
             without a task label and nothing rehearses. "alone" adds nothing.
 
-    The other options are those of `GPMPlugin`.
+    The other options are those of `GPMPlugin`. Beside rehearsal, α1 and α2 default to 0.5.
     """
 
     name = "dgp"
@@ -77,7 +87,7 @@ class DGPPlugin(AutomaticPlugin):
     def __init__(
         self,
         *,
-        threshold: Threshold = DEFAULT_THRESHOLD,
+        threshold: Threshold = _THRESHOLD,
         threshold_step: float = 0.0,
         gradient_threshold: Threshold = _GRADIENT_THRESHOLD,
         compression_threshold: Threshold | None = None,
@@ -90,6 +100,7 @@ class DGPPlugin(AutomaticPlugin):
         seed: int = 0,
     ) -> None:
         thresholds = threshold, threshold_step, gradient_threshold, compression_threshold
+        self._has_defaults = all(isinstance(t, _Default) for t in (threshold, gradient_threshold))
         method = DGP(*thresholds, jacobian)
         super().__init__(
             method,
@@ -100,3 +111,7 @@ class DGPPlugin(AutomaticPlugin):
             freeze=freeze,
             seed=seed,
         )
+
+    def _adopt(self, found: Needs | None) -> None:
+        super()._adopt(found)
+        self.setup.method.leaves_room = self._has_defaults and found is not None and found.yields

@@ -37,6 +37,8 @@ class Needs(NamedTuple):
     # HEAD, REPLAY or nothing, and the measurement behind that choice.
     new_classes: str = ""
     gaussians: float | None = None
+    # The strategy rehearses by itself, so the projection should leave it room.
+    yields: bool = False
 
 
 def for_new_classes(strategy: Strategy, may_replay: bool) -> tuple[str, float | None]:

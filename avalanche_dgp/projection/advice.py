@@ -85,9 +85,8 @@ class Advice:
         if self._new("rehearsal", [""]):
             _warn(
                 "This strategy rehearses old tasks, so projection adds little and takes room from "
-                "new ones, which can cost many points. Compare a run without the plugin. "
-                "SoftDGPPlugin() at a low stiffness takes little room. A shared head that gets new "
-                "classes is left free."
+                "new ones, which can cost many points. Compare a run without the plugin, or use "
+                "SoftDGPPlugin() or DGPPlugin() at their defaults."
             )
 
     def idle_options(self, shares: Iterable[LayerShares], plan: Plan) -> None:

@@ -41,6 +41,8 @@ class Method:
     jacobian: str | None = None
     # True if `projector` says all about a layer, so that a LoRA adapter can be put inside it.
     aims_adapters = False
+    # True if it costs a strategy that rehearses next to nothing.
+    leaves_room = False
 
     def prepare(
         self, survey: Survey, layers: list[LinearMap], state: ProjectionState
@@ -118,7 +120,7 @@ class Method:
         return not (is_closed and subspace.is_saturated)
 
     def settings(self) -> dict[str, Any]:
-        return vars(self)
+        return {name: value for name, value in vars(self).items() if name != "leaves_room"}
 
 
 @dataclass

@@ -121,7 +121,7 @@ class Task:
         """A task without a label of its own goes through the very parts that old ones do."""
         model, experience = self.model, self.strategy.experience
         labels = online.task_labels(experience)
-        if state.tasks_seen and rehearses(self.strategy):
+        if state.tasks_seen and rehearses(self.strategy) and not self._setup.method.leaves_room:
             self._advice.beside_rehearsal()
         if not state.tasks_seen or labels - {*state.task_labels} or is_routed(model):
             return state

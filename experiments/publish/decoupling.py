@@ -32,10 +32,6 @@ def halves(groups: Sequence[Group]) -> str:
     return markdown(sorted(groups, key=_variant), columns)
 
 
-def is_whole(group: Group) -> bool:
-    return all(_variant(group)[1:])
-
-
 def _variant(group: Group) -> tuple[str, bool, bool]:
     options = group.config.options["sd"]
     return base_method(group.method), options["separate_projection"], options["separate_truncation"]

@@ -1,103 +1,67 @@
 """The tables of the papers' protocols, and of speed."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 
+from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.report import Group
-from avalanche_dgp.harness.report.groups import Estimate, describe, shared_changes
-from avalanche_dgp.harness.report.published import published
-from avalanche_dgp.harness.report.tables import spell_budget
+from avalanche_dgp.harness.report.groups import describe
+from avalanche_dgp.harness.report.published import figures, paper_row
 
-from .cells import (
-    BENCHMARKS,
-    EVALUATIONS,
-    RESULTS,
-    Column,
-    grid,
-    mark,
-    markdown,
-    method_name,
-    score,
-    seed_count,
-    stream_name,
-    when_learnt,
-)
+from .cells import RESULTS, grid, method_name, score
+
+_PAPERS = {"igr": "DGP", "none": "SD"}
+_STREAMS = {
+    "permuted-mnist": "Permuted MNIST",
+    "rotated-mnist": "Rotated MNIST",
+    "split-cifar100": "CIFAR-100, 10 tasks",
+    "split-cifar100-20": "CIFAR-100, 20 tasks",
+    "split-mini-imagenet": "miniImageNet, 10 tasks",
+    "split-mini-imagenet-20": "miniImageNet, 20 tasks",
+}
+_EVALUATIONS = ("clean", "pgd", "autoattack")
 
 
-def comparison(groups: Sequence[Group]) -> str:
-    common = shared_changes(groups)
-    columns: dict[str, Column] = {}
-    if len({group.config.benchmark for group in groups}) > 1:
-        columns["Stream"] = stream_name
-    columns |= {
-        "Method": lambda group: method_name(group) + mark(group, common),
-        "Seeds": seed_count,
-    }
-    names = [name for name in EVALUATIONS if any(name in group.evaluations for group in groups)]
-    columns |= {EVALUATIONS[name]: score(name, "acc") for name in names}
-    with_bwt = [name for name in names if any(group.score(name, "bwt") for group in groups)]
-    columns |= {f"BWT, {EVALUATIONS[name]}": score(name, "bwt") for name in with_bwt[-1:]}
-    if any(group.runs[0].gradient_similarity for group in groups):
-        columns["Similarity"] = _similarity
-    printed = [name for name in names if any(published(group.config, name) for group in groups)]
-    columns |= {f"Paper, {EVALUATIONS[n]}": _papers_acc(n) for n in printed[:1] + printed[-1:]}
-    note = f"\n\n**Reduced**, by `{describe(common)}`." if common else ""
-    return markdown(groups, columns) + note
-
-
-def attacks(groups: Sequence[Group]) -> str:
-    run = groups[0].runs[0]
-    rows = [["Attack", "L∞ radius", "Steps", "Test images per task"]]
-    for name, attack in run.config.attack_settings.items():
-        steps = {"fgsm": "1", "pgd": str(attack.steps)}.get(attack.kind, attack.version)
-        rows.append(
-            [
-                EVALUATIONS.get(name, "PGD, for the figure"),
-                spell_budget(attack),
-                steps,
-                f"{run.sample_counts[name][0]:,}",
-            ]
-        )
+def papers(*folders: Sequence[Group]) -> str:
+    """Each printed row, with every run of ours that stands for it."""
+    ours = defaultdict(list)
+    for group in (group for folder in folders for group in folder):
+        ours[paper_row(group.config)].append(group)
+    printed = dict.fromkeys(key[:3] for key in figures() if key[2] in _PAPERS)
+    rows = [["Paper, stream", "Method", "Our budget", "Clean", "PGD", "AutoAttack"]]
+    for benchmark, defense in dict.fromkeys((row[0], row[2]) for row in printed):
+        title = f"{_PAPERS[defense]}: {_STREAMS[benchmark]}"
+        own = [row for row in printed if (row[0], row[2]) == (benchmark, defense)]
+        if not any(ours[row] for row in own):
+            rows.append([title, "all", "not measured", "", "", ""])
+            continue
+        for row in [*own, *filter(ours.get, [(benchmark, "frozen", defense)])]:
+            for group in ours[row] or [None]:
+                cells = [_beside(group, row, name) for name in _EVALUATIONS]
+                rows.append([title, method_name(row[1]), _budget(group), *cells])
+                title = ""
     return grid(rows)
 
 
-def lengths(short: Sequence[Group], long: Sequence[Group]) -> str:
-    """Longer runs, after the short one that has their options."""
-    groups = [*(g for g in short if g.config.options == long[0].config.options), *long]
-
-    def of_all_tasks(column: Column) -> Column:
-        return lambda group: column(group) if group.config.n_tasks > 1 else "–"
-
-    columns: dict[str, Column] = {"Epochs": lambda group: str(group.config.epochs)}
-    columns |= {f"{EVALUATIONS[n]}, task 1": when_learnt(n, 0) for n in ("clean", "pgd")}
-    for name in ("clean", "pgd", "autoattack"):
-        columns[EVALUATIONS[name]] = of_all_tasks(score(name, "acc"))
-    columns |= {f"BWT, {EVALUATIONS[n]}": score(n, "bwt") for n in ("clean", "pgd")}
-    return markdown(sorted(groups, key=lambda group: group.config.epochs), columns)
+def _beside(group: Group | None, row: tuple[str, ...], name: str) -> str:
+    figure = figures().get((*row, name))
+    measured = score(name, "acc")(group) if group else "–"
+    return f"{measured} ({figure.acc:.1f})" if figure else measured
 
 
-def methods(groups: Sequence[Group]) -> str:
-    stated = {*shared_changes(groups), "lr"}  # the text gives the rates, which differ by optimizer
-    columns: dict[str, Column] = {"Method": lambda group: f"`{group.method}`" + mark(group, stated)}
-    return markdown(
-        groups, columns | {"Clean": score("clean", "acc"), "BWT": score("clean", "bwt")}
-    )
-
-
-def leaks(groups: Sequence[Group]) -> str:
-    """Space Decoupling's grid over the plasticity space's ε and ζ."""
-    cells: dict[tuple[str, float], dict[float, str]] = {}
-    for group in groups:
-        options = group.config.options["sd"]
-        row = cells.setdefault(
-            (BENCHMARKS[group.config.benchmark], options["plasticity_threshold"]), {}
-        )
-        row[options["plasticity_leak"]] = score("clean", "acc")(group)
-    values = sorted(next(iter(cells.values())))
-    rows = [
-        [stream, f"{eps:g}", *map(cells[stream, eps].get, values)] for stream, eps in sorted(cells)
-    ]
-    return grid([["Stream", "ε", *(f"ζ = {leak:g}" for leak in values)], *rows])
+def _budget(group: Group | None) -> str:
+    if group is None:
+        return "not measured"
+    config = group.config
+    full = load_config(config.preset).epochs
+    parts = ["full" if config.epochs == full else f"{config.epochs} of {full} epochs"]
+    parts += ["small network"] * ("model_options.width" in group.changes)
+    parts += [f"{len(group.runs)} seeds"] * (len(group.runs) > 1)
+    own = {
+        k: v for k, v in group.changes.items() if k.startswith("options.") or config.epochs == full
+    }
+    return ", ".join(parts + [f"`{describe(own, short=True)}`"] * bool(own))
 
 
 def lora_speed() -> str:
@@ -105,29 +69,12 @@ def lora_speed() -> str:
 
 
 def speed(file: str = "speed.json") -> str:
-    record = json.loads((RESULTS / file).read_text("utf-8"))
-    rows = [["Work", "Ours", "Against", "Its figure", "Ratio", "Target"]]
+    record, rows = json.loads((RESULTS / file).read_text("utf-8")), {}
     for row in (row for part in record["parts"].values() for row in part["ratios"]):
-        ratio, limit = row["ours"] / row["other"], row["limit"]
-        ours, other = (f"{float(f'{row[key]:.3g}'):,g} {row['unit']}" for key in ("ours", "other"))
-        shown, target = f"{ratio:.2f}", "" if limit is None else f"≤ {limit:.3g}"
-        if row["unit"] == "%":  # accuracies compare by their difference
-            shown, target = (f"{(r - 1) * row['other']:+.1f} points" for r in (ratio, limit))
-            target = f"≤ {target}"
-        target += ", **missed**" if limit is not None and ratio > limit else ""
-        work = "" if any(row["work"] == earlier[0] for earlier in rows) else row["work"]
-        rows.append([work, ours, row["against"], other, shown, target])
-    return f"{grid(rows)}\n\nMeasured on: {record['hardware']}."
-
-
-def _papers_acc(evaluation: str) -> Column:
-    def cell(group: Group) -> str:
-        figure = published(group.config, evaluation)
-        return f"{figure.acc:.1f}" if figure else "–"
-
-    return cell
-
-
-def _similarity(group: Group) -> str:
-    last = Estimate.of([(run.gradient_similarity or [None])[-1] for run in group.runs])
-    return f"{last.mean:.2f}" if last else "–"
+        ratio = f"{row['ours'] / row['other']:.2f} × {row['against']}"
+        if row["unit"] == "%":
+            ratio = f"{row['ours']:.1f}% robust, against its {row['other']:.1f}%"
+        ours = f"{float(format(row['ours'], '.3g')):,g} {row['unit']}"
+        rows.setdefault(row["work"], [ours]).append(ratio)
+    table = [[work, ours, "; ".join(ratios)] for work, (ours, *ratios) in rows.items()]
+    return f"{grid([['Work', 'Ours', 'That is'], *table])}\n\nMeasured on: {record['hardware']}."

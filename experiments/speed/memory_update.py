@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from avalanche_dgp.projection.experience import Experience
 
 from avalanche_dgp import DGPPlugin
 from avalanche_dgp.harness.run.assembly import build_strategy
 from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.layers.linear_map import linear_maps
-from avalanche_dgp.projection.experience import Experience
 
 from .setups import Ratio, in_turns, seconds, setup
 from .textbook import update_memory

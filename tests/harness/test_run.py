@@ -6,6 +6,7 @@ import pytest
 from filelock import FileLock
 from PIL import Image
 
+from avalanche_dgp.cli import main
 from avalanche_dgp.harness.config.files import preset_names
 from avalanche_dgp.harness.results import load_results
 from avalanche_dgp.harness.run import assembly, evaluation
@@ -223,18 +224,12 @@ def test_auto_picks_a_gpu_where_there_is_one(monkeypatch, available, expected):
     assert assembly.pick_device("auto").type == expected
 
 
-def test_the_demo_shows_dgp_keeping_what_sgd_loses(cli, tmp_path):
-    settings = ["epochs=30", "train_samples=null", "attack_settings.fgsm.n_samples=null"]
-    settings += ["n_tasks=3", "similarity_samples=100"]
-    status, printed = cli("demo", settings=settings)
-    results = {result.config.method: result for result in load_results(tmp_path)}
-    assert status == 0
-    assert all(word in printed for word in ("clean ACC", "fgsm BWT", "gpm", "demo.png"))
-    assert (tmp_path / "out/demo.png").read_bytes().startswith(b"\x89PNG")
-    # SGD's BWT on so little data swings with round-off, and the drift of its gradients does not.
-    drift = {method: 1 - result.gradient_similarity[-1] for method, result in results.items()}
-    assert drift["sgd"] > 2 * drift["dgp"]
-    assert results["dgp"].summary["fgsm"].bwt > -4
+def test_the_demo_shows_soft_dgp_keeping_what_is_otherwise_lost(tmp_path, capsys):
+    assert main(["demo", "--out", str(tmp_path)]) == 0
+    robust = {result.config.method: result.summary["pgd"].acc for result in load_results(tmp_path)}
+    assert "pgd ACC" in capsys.readouterr().out
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+    assert robust["sgd"] < 25 < 55 < robust["soft-dgp"]
 
 
 def test_a_run_says_and_shows_what_it_read(cli, tmp_path):

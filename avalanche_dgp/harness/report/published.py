@@ -23,7 +23,7 @@ class Published(NamedTuple):
 
 
 @cache
-def _figures() -> dict[tuple[str, ...], Published]:
+def figures() -> dict[tuple[str, ...], Published]:
     with Path(__file__).with_name("published.csv").open(encoding="utf-8", newline="") as file:
         return {
             (row["benchmark"], row["method"], row["defense"], row["evaluation"]): Published(
@@ -33,12 +33,16 @@ def _figures() -> dict[tuple[str, ...], Published]:
         }
 
 
-def published(config: Config, evaluation: str) -> Published | None:
-    """None also where the run has only the name of a paper's benchmark, and not its data."""
+def paper_row(config: Config) -> tuple[str, ...]:
+    """Empty where the run has only the name of a paper's benchmark, and not its data."""
     is_theirs = config.benchmark.startswith(f"{config.stream}-{config.dataset}")
     if not is_theirs or config.scenario != "task":
-        return None
+        return ()
     method = config.method
     if config.preset == "authors-nscl-cifar100":  # their Adam-NSCL and AdNS include EWC
         method = method.removesuffix("+ewc")
-    return _figures().get((config.benchmark, method, config.defense, evaluation))
+    return config.benchmark, method, config.defense
+
+
+def published(config: Config, evaluation: str) -> Published | None:
+    return figures().get((*paper_row(config), evaluation))
