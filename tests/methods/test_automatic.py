@@ -162,3 +162,11 @@ def test_a_plain_state_dict_loads_into_a_fresh_model(benchmark, tmp_path):
 def test_a_first_layer_behind_pooling_gets_no_routes():
     trained(model := nn.Sequential(nn.MaxPool2d(2), mlp(16, 32, 10)), [SoftDGPPlugin()], DOMAINS)
     assert copies(model) == 0
+
+
+def test_beside_rehearsal_dgp_leaves_room_unless_its_thresholds_are_given():
+    plugins = [DGPPlugin(), DGPPlugin(threshold=0.99, gradient_threshold=0.999), DGPPlugin()]
+    for plugin, others in zip(plugins, ([ReplayPlugin(50)], [ReplayPlugin(50)], []), strict=True):
+        trained(plain(), [plugin, *others], CLASSES, 1)
+    light, given, alone = (plugin.subspace_sizes()["features.0"] for plugin in plugins)
+    assert 5 * light < given == alone
