@@ -43,6 +43,21 @@ def train_all(rank=0, world=1):
     return outcomes
 
 
+def with_additions(world=1):
+    """The outputs of plain models to which DGP has added a head, and copies of the first layer."""
+    outputs = {}
+    for labels, classes in [("zero", ((0, 1), (2, 3))), ("distinct", ((0, 1),))]:
+        tasks = random_tasks(sizes=(60, 60), classes=classes, dtype=torch.float64)
+        torch.manual_seed(0)
+        model = mlp(outputs=4).double()
+        wrapped = DistributedDataParallel(model) if world > 1 else model
+        strategy = strategy_of(wrapped, [dgp.DGPPlugin()], train_mb_size=60 // world)
+        strategy.train(benchmark_of(tasks, labels).train_stream)
+        assert len(model.state_dict()) > len(mlp().state_dict())
+        outputs[labels] = model.eval()(tasks[0][0]).detach()
+    return outputs
+
+
 def drift_with_batch_norm():
     """Each rank ends a task with its own statistics, so this has no one-process twin."""
     model = mlp()
@@ -54,6 +69,7 @@ def drift_with_batch_norm():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     found = train_all(dist.get_rank(), dist.get_world_size())
+    found["additions"] = with_additions(dist.get_world_size())
     found["batch norm"] = drift_with_batch_norm()
     torch.save(found, Path(sys.argv[1]) / f"rank{os.environ['RANK']}.pt")
     dist.destroy_process_group()

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from tests.distributed_worker import train_all
+from tests.distributed_worker import train_all, with_additions
 from tests.support import python
 
 
@@ -21,6 +21,7 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
     )
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first.pop("additions"), with_additions(), rtol=0, atol=1e-3)
     drift, moved = first.pop("batch norm")
     assert drift < 1e-4 < moved
     torch.testing.assert_close(first, train_all(), rtol=0, atol=1e-5)

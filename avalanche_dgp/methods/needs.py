@@ -78,6 +78,8 @@ def for_first_layer(strategy: Strategy, setup: Setup, outlook: online.Outlook) -
     is_arranged |= any(isinstance(module, PerTask) for module in per_task_modules(model))
     if is_arranged or not batch.x.is_floating_point() or batch.extras:
         return "", False
+    if sum(map(len, distinct_by_class(strategy, _SAMPLES, "needs").values())) < LEAST_SAMPLES:
+        return "", False  # too few for a route, without which `model(x)` would stop working
     projected = {layer.module for layer in plan_of(setup, model, ProjectionState()).layers}
     candidates, call = {layer.module for layer in end_candidates(model)}, batch.call(model)
     with evaluating(model), torch.no_grad(), private_randomness("needs"):

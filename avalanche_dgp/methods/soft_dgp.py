@@ -38,7 +38,7 @@ class SoftDGP(Method):
     stiffness: float
     # The rate of a decay towards the task's first weights, along what the projector resists.
     pull = 0.005
-    aims_adapters = leaves_room = True
+    aims_adapters = True
 
     def observe(
         self, survey: Survey, layers: list[LinearMap], state: ProjectionState

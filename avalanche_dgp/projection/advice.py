@@ -85,8 +85,8 @@ class Advice:
         if self._new("rehearsal", [""]):
             _warn(
                 "This strategy rehearses old tasks, so projection adds little and takes room from "
-                "new ones, which can cost many points. Compare a run without the plugin, or use "
-                "SoftDGPPlugin() or DGPPlugin() at their defaults."
+                "new ones, which can cost many points. Compare a run without the plugin, or "
+                "lower its thresholds or its stiffness."
             )
 
     def idle_options(self, shares: Iterable[LayerShares], plan: Plan) -> None:

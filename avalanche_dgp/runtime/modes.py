@@ -23,8 +23,9 @@ _PRECISION_FLAGS = {
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
-        if any(training for _, training in modes):
-            model.eval()
+        for module, _ in modes:
+            if module.training:  # such as a head that Avalanche has added for an evaluation
+                module.eval()
         with differentiable(model):
             yield
     finally:

@@ -230,8 +230,7 @@ def test_each_warning_comes_once_and_only_when_it_applies():
     (shared,) = caught(mlp())
     assert "per_task_first_layer(model, '1')" in shared
     assert caught(per_task_first_layer(mlp())) == []
-    (repeated,) = caught(per_task_first_layer(mlp()), "zero")
-    assert "Task label 0 was trained before" in repeated
+    assert caught(per_task_first_layer(mlp()), "zero") == []
     odd = nn.Sequential(nn.Linear(24, 32), Scaled(), Functional(), nn.Linear(32, 3))
     (unprojectable,) = caught(per_task_first_layer(odd))
     assert "1.matrix" in unprojectable
