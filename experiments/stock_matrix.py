@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,6 +66,7 @@ CELLS = [
 ]
 
 
+@cache
 def run(
     cell: Cell, method: str, root: Path, seed: int = 0, size: int = 2000, validation: bool = False
 ) -> dict[str, float]:
@@ -78,7 +79,7 @@ def run(
         return_task_id=cell.has_labels, seed=seed, dataset_root=root, **both
     )
     seed_everything(seed)
-    model = MODELS[cell.model]()
+    model = MODELS[cell.model]().to(memory_format=torch.channels_last)  # faster on a CPU
     if method == "router":
         model = dgp.TaskRouter(dgp.per_task_first_layer(model))
     defence = dgp.AdversarialTrainingPlugin(PGD(eps=RADIUS, steps=2), **SCALING)
@@ -110,6 +111,12 @@ def run(
     return {"clean": clean, "pgd": pgd, "lost": float(lost)}
 
 
+def _equal(cell: Cell, method: str) -> Cell:
+    """Without a plugin, a plain model never sees the task labels, so one run serves two cells."""
+    is_blind = method == "none" and cell.model != "MTSimpleMLP"
+    return cell._replace(has_labels=False) if is_blind else cell
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="data")
@@ -124,7 +131,7 @@ def main() -> None:
         path = options.out / f"{'-'.join(map(str, (*cell, seed))).lower()}.json"
         if cell.model in options.models and cell.stream in options.streams and not path.exists():
             about = {"seed": seed, "validation": options.validation}
-            scores = {method: run(cell, method, options.data, **about) for method in cell.methods}
+            scores = {m: run(_equal(cell, m), m, options.data, **about) for m in cell.methods}
             about |= {"commit": provenance.commit(), "scores": scores}
             path.write_text(json.dumps(cell._asdict() | about) + "\n")
             print(
