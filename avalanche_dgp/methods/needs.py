@@ -9,7 +9,7 @@ from avalanche_dgp.core.mixture import LEAST_SAMPLES
 from avalanche_dgp.errors import IncompatibleError
 from avalanche_dgp.integration import online
 from avalanche_dgp.integration.batches import first_samples
-from avalanche_dgp.integration.plugin import Strategy
+from avalanche_dgp.integration.plugin import Strategy, class_names
 from avalanche_dgp.integration.replay import rehearses, trains_old_classes
 from avalanche_dgp.integration.structure import base_model, is_routed, per_task_modules
 from avalanche_dgp.integration.summaries import distinct_by_class, rows_of
@@ -27,6 +27,8 @@ from avalanche_dgp.runtime.randomness import private_randomness
 HEAD, REPLAY = "a closed-form head", "moment replay"
 # Gaussians stand in for the inputs if they classify this share of held-out ones.
 _STAND_IN = 0.95
+# These keep a rate for each weight, or call a part of the model without a task label.
+_NEED_THE_SAME_LAYERS = {"SupervisedMetaLearningTemplate", "LFLPlugin", "ICaRL", "SCR"}
 _SAMPLES, _COMPONENTS, _MOST_VALUES = 2000, 64, 4096
 
 
@@ -76,6 +78,7 @@ def for_first_layer(strategy: Strategy, setup: Setup, outlook: online.Outlook) -
     model, batch = base_model(strategy), first_samples(strategy, 2).select(slice(2))
     is_arranged = isinstance(model, Network) or is_routed(model)
     is_arranged |= any(isinstance(module, PerTask) for module in per_task_modules(model))
+    is_arranged |= bool(class_names([strategy, *strategy.plugins]) & _NEED_THE_SAME_LAYERS)
     if is_arranged or not batch.x.is_floating_point() or batch.extras:
         return "", False
     if sum(map(len, distinct_by_class(strategy, _SAMPLES, "needs").values())) < LEAST_SAMPLES:

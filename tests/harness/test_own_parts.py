@@ -163,8 +163,8 @@ def test_an_older_result_that_records_no_code_is_kept_with_a_warning(cli, tmp_pa
 def test_a_masked_gradient_is_flagged_in_the_result_and_in_every_later_report(cli, tmp_path):
     settings = ["model=own.py:rounding", "first_layer=shared", "epochs=20", "defense=none"]
     assert (
-        "warning: The accuracy"
+        "warning: Attacks were misled"
         in cli("run", "permuted-digits", "--method", "sgd", settings=settings)[1]
     )
     printed = cli("report", tmp_path / "out", out=tmp_path / "report")[1]
-    assert printed.count("FLAG: sgd + none, seed 0: The accuracy under attack is probably") == 1
+    assert printed.count("FLAG: sgd + none, seed 0: Attacks were misled") == 1

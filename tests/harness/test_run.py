@@ -54,14 +54,18 @@ def test_the_result_file(cli, tmp_path):
 
 
 # Those left out leave no shared layer to compare, or need another scenario: see test_scenarios.
-@pytest.mark.parametrize("method", [m for m in METHODS if m not in ("flair", "router", "separate")])
+LEFT_OUT = {"flair", "router", "separate", "closed-head"}
+
+
+@pytest.mark.parametrize("method", [m for m in METHODS if m not in LEFT_OUT])
 def test_every_method_runs_with_every_defence_and_each_acts(cli, tmp_path, method):
     def shared_weights(method, defense):
         out = tmp_path / method / defense
-        settings = [*SMALL, "lr=0.2", "optimizer=sgd", "options.si.si_lambda=100"]
+        settings = [*SMALL, "epochs=12", "lr=0.2", "optimizer=sgd", "options.si.si_lambda=100"]
         settings += ["options.mas.lambda_reg=0.1", "options.muc-mas.lambda_reg=0.1"]
+        settings += ["train_samples=400", "epochs=2"] * (method == "moment-replay")
         settings += ["options.gem.patterns_per_experience=1"]  # so noisy that gradients conflict
-        settings += ["options.muc-mas.side_steps=5", "options.agem.sample_size=2", "epochs=12"]
+        settings += ["options.muc-mas.side_steps=5", "options.agem.sample_size=2"]
         status, printed = cli(
             "run",
             "permuted-digits",
@@ -103,6 +107,9 @@ def test_every_preset_runs_at_reduced_size(cli, tmp_path, data, preset):
         tiny = write_tiny_model("dinov2", tmp_path / "tiny")
         settings += [f"model=pretrained/{tiny}", "model_options.image_size=16"]
         settings += ["options.soft-dgp.stiffness=1e12"]  # random keys hardly matter to the output
+    elif preset.startswith(("domain-", "class-")):  # a class needs 20 samples
+        settings += ["dataset=digits", "classes_per_task=null", "train_samples=400"]
+        settings += ["model=mlp"] * ("cifar" in preset)
     elif preset == "authors-gpm-cifar100":  # batch statistics cannot be attacked on so few images
         settings, evaluation = [*settings, "attacks=[]"], "clean"
     elif preset == "authors-nscl-cifar100":  # a mean of noise is white, and so all null space

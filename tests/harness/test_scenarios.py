@@ -4,7 +4,7 @@ import torch
 from avalanche_dgp import load_run
 from avalanche_dgp.harness.results import load_results
 
-DIGITS = ["dataset=digits", "lr=0.01", "train_samples=200", "attack_settings.fgsm.eps=0.02"]
+DIGITS = ["dataset=digits", "lr=0.01", "train_samples=400", "attack_settings.fgsm.eps=0.02"]
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,8 @@ DIGITS = ["dataset=digits", "lr=0.01", "train_samples=200", "attack_settings.fgs
         ("domain-rotated-mnist", "moment-replay"),
         ("class-split-mnist", "soft-dgp+router"),
         ("class-split-mnist", "flair"),
+        ("class-split-mnist", "dgp"),
+        ("class-split-mnist", "lwf+closed-head"),
         ("class-split-mnist", "er-ace+soft-dgp"),
         ("class-split-mnist", "der+dgp"),
         ("class-split-mnist", "joint"),

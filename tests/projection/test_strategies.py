@@ -288,3 +288,23 @@ def test_a_change_of_task_labels_ends_a_task_in_a_stream_without_boundaries():
 def test_two_projection_plugins_are_refused():
     with pytest.raises(IncompatibleError, match="Keep one"):
         strategy_of(mlp(), [DGPPlugin(), GPMPlugin()]).train(benchmark_of(TASKS).train_stream)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["new classes", "new labels", "new domains"])
+# PNN needs task labels, and GSS fails on this data without any plugin.
+@pytest.mark.parametrize("name", sorted({*OPTIONS} - DGP_REFUSES - {"PNNStrategy", "GSS_greedy"}))
+def test_what_dgp_adds_by_itself_works_on_every_strategy(name, kind):
+    tasks = random_tasks((1, 6, 6), (40, 40), ((0, 1), (2, 3))[: 1 + (kind == "new classes")])
+    data = [TensorDataset(x + task / 2, y) for task, (x, y) in enumerate(tasks)]
+    for each in data:
+        each.targets = each.tensors[1].tolist()
+    same = {"class_ids_from_zero_in_each_exp": kind != "new classes", "shuffle": False}
+    benchmark = nc_benchmark(data, data, 2, kind == "new labels", one_dataset_per_exp=True, **same)
+    strategy = build(name, [plugin := DGPPlugin()])
+    strategy.train_epochs = 1
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+        strategy.eval(benchmark.test_stream)
+    assert weights(strategy.model).isfinite().all()
+    assert plugin.state.tasks_seen == 2
