@@ -4,10 +4,12 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from avalanche_dgp.benchmarks.image_files import EXTENSIONS, read_images
+from avalanche_dgp.benchmarks.decoding import EXTENSIONS
+from avalanche_dgp.benchmarks.image_files import read_images
 from avalanche_dgp.benchmarks.images import ImageData, Images, with_test_split
 from avalanche_dgp.errors import DataError
 from avalanche_dgp.runtime.storage import PathLike, read_text
@@ -39,7 +41,7 @@ def load_folder(
             warnings.warn(
                 f"Read {' and '.join(map(str, used))}, and left out {others}.", stacklevel=2
             )
-    classes = sorted({*train, *test})
+    classes = sorted({*train, *test}, key=class_key)
     images = read_classes([train, test], classes, image_size, pixel_max)
     if not test:
         return with_test_split(images, classes)
@@ -49,6 +51,11 @@ def load_folder(
         Images(images.x[n_train:], images.y[n_train:]),
         classes,
     )
+
+
+def class_key(name: str) -> Any:
+    """Numbers within names count by their value, so that 2 comes before 10."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
 
 
 def listed_file(images: Path, name: str, label: str) -> Path:

@@ -1,70 +1,42 @@
 """Reads miniImageNet's lists of file names and labels."""
 
-import csv
+import io
 import re
 from pathlib import Path, PurePath
 
-from avalanche_dgp.benchmarks.image_files import EXTENSIONS
+import clevercsv
+
+from avalanche_dgp.benchmarks.decoding import EXTENSIONS
 from avalanche_dgp.errors import DataError
 from avalanche_dgp.runtime.storage import read_text
 
-_LABEL_HEADINGS = {"label", "labels", "class", "classname", "wnid"}
-_IMAGE_NAME = re.compile("|".join(map(re.escape, EXTENSIONS)), re.IGNORECASE)
-_NO_IMAGES = "lists no images. It needs the columns filename and label, with one separator."
+_HEADING = re.compile(r"labels?|class([ _-]?name)?|wnid", re.IGNORECASE)
 
 
 def read_label_csv(path: Path) -> list[tuple[str, str]]:
-    """The (file name, label) of each row, whatever the delimiter and the order of columns."""
-    lines = read_text(path).splitlines()
-    # A title, or an empty row, would mislead the sniffer.
-    naming_images = [line for line in lines if _IMAGE_NAME.search(line)]
+    """Each row's file name and label. The label has its heading, or is the only other cell."""
+    text, header, pairs = read_text(path), list[str](), list[tuple[str, str]]()
     try:
-        delimiter = csv.Sniffer().sniff("\n".join(naming_images[:100]), ",;\t|").delimiter
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise DataError(f"{path} {_NO_IMAGES} Put a label that holds it in quotes.") from error
-    rows = [(line, row) for line, row in rows if any(row)]
-    for start, (_, row) in enumerate(rows):
-        if len(row) > 1 and any(map(_is_image, row)):
-            return _pairs(path, [row for _, row in rows[:start]], rows[start:])
-    raise DataError(f"{path} {_NO_IMAGES}")
-
-
-def _is_image(cell: str) -> bool:
-    return PurePath(cell).suffix.lower() in EXTENSIONS
-
-
-def _pairs(
-    path: Path, above: list[list[str]], rows: list[tuple[int, list[str]]]
-) -> list[tuple[str, str]]:
-    first = rows[0][1]
-    name_column = next(i for i, cell in enumerate(first) if _is_image(cell))
-    header = above[-1] if above else []
-    headings = [re.sub("[^a-z]", "", cell.lower()) for cell in header]
-    columns = [i for i, heading in enumerate(headings) if heading in _LABEL_HEADINGS]
-    columns = columns or [i for i, cell in enumerate(first) if cell and i != name_column]
-    if len(columns) != 1:
-        raise DataError(f"It is unclear which column of {path} holds the class. Head it 'label'.")
-    # Rows between the header and the first image are data too, and must not vanish.
-    for row in above[:-1]:
-        if {re.sub("[^a-z]", "", cell.lower()) for cell in row} & _LABEL_HEADINGS:
-            raise DataError(
-                f"The row {header} of {path} names no image file. Correct or remove it."
-            )
-    # Cells past the header's would be the rest of a label that holds the separator.
-    width = max(
-        i + 1 for i, cell in enumerate(header if _LABEL_HEADINGS & {*headings} else first) if cell
-    )
-    pairs = []
-    for line, row in rows:
-        if row == header:
+        dialect = clevercsv.Sniffer().sniff(text[:8192], delimiters=[*",;\t|"])
+        rows = list(clevercsv.reader(io.StringIO(text, newline=""), dialect or "excel"))
+    except clevercsv.Error as error:
+        raise DataError(f"{path} is no table ({error}). Save it as CSV again.") from error
+    for row in ([cell.strip() for cell in row] for row in rows):
+        names = [cell for cell in row if PurePath(cell).suffix.lower() in EXTENSIONS]
+        if not names and (not any(row) or row == header or not (header or pairs)):
+            header = header or row * any(map(_HEADING.fullmatch, row))  # or else it is a title
             continue
-        name, label = (row[i] if i < len(row) else "" for i in (name_column, columns[0]))
-        if not _is_image(name) or not label or any(row[max(width, name_column + 1) :]):
+        labels = [cell for cell in row if cell and cell not in names[:1]]
+        if header and not any(row[max(i + 1 for i, cell in enumerate(header) if cell) :]):
+            labels = [
+                cell for cell, name in zip(row, header, strict=False) if _HEADING.fullmatch(name)
+            ]
+        if not names or len(labels) != 1 or not labels[0]:
             raise DataError(
-                f"Line {line} of {path} reads {row}. Each row needs a file name and one label, "
-                "in quotes if it holds the separator."
+                f"{path} has the row {str(row)[:200]}. Each needs a file name and one label, "
+                "in quotes if it holds the separator. Among more columns, head that one 'label'."
             )
-        pairs.append((name, label))
+        pairs.append((names[0], labels[0]))
+    if not pairs:
+        raise DataError(f"{path} lists no images. It needs the columns filename and label.")
     return pairs

@@ -67,11 +67,14 @@ def split_benchmark(
     n_tasks: int,
     *,
     classes_per_task: int | None = None,
-    class_order: Sequence[int] | None = None,
+    class_order: Sequence[int] | str | None = None,
     seed: int = 0,
     **stream: Unpack[StreamOptions],
 ) -> CLScenario:
-    """Each task has its own classes, labelled from 0. They come at random, or in `class_order`."""
+    """Each task has its own classes, labelled from 0.
+
+    `class_order` is "random" by the seed, "natural" as in the data, or a list of classes.
+    """
     n_classes, n_tasks = len(data.classes), options.whole("n_tasks", n_tasks)
     if classes_per_task is None:
         if n_classes % n_tasks or n_classes < 2 * n_tasks:
@@ -86,7 +89,10 @@ def split_benchmark(
             "classes. Lower n_tasks or classes_per_task."
         )
     order = torch.randperm(n_classes, generator=generator("classes", seed))
-    if class_order is not None:
+    if isinstance(class_order, str):
+        if options.choice("class_order", class_order, ("random", "natural")) == "natural":
+            order = torch.arange(n_classes)
+    elif class_order is not None:
         distinct = {*class_order} & {*range(n_classes)}
         if not n_tasks * classes_per_task <= len(distinct) == len(class_order):
             raise OptionError(

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from avalanche_dgp.benchmarks import load_folder, load_npz
+from avalanche_dgp.benchmarks import load_folder, load_npz, split_benchmark
 from avalanche_dgp.benchmarks.image_files import read_images
 from avalanche_dgp.benchmarks.label_csv import read_label_csv
 from avalanche_dgp.errors import DataError
@@ -82,21 +83,21 @@ def write_deep_png(path, values):
         )
 
     height, width, channels = values.shape
-    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0)
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
     parts = chunk(b"IHDR", header), chunk(b"IDAT", rows), chunk(b"IEND", b"")
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(parts))
     return [path]
 
 
-@given(st.sampled_from([1, 3, 4]), st.sampled_from([1023, 4095, 65535]), st.integers(0, 99))
+@given(st.sampled_from([1, 2, 3, 4]), st.sampled_from([1023, 4095, 65535]), st.integers(0, 99))
 def test_any_depth_in_sixteen_bits(tmp_path, channels, white, seed):
     values = np.random.default_rng(seed).integers(0, white + 1, (4, 5, channels))
-    values[..., 3:] = 65535
+    values[..., (colours := 1 if channels < 3 else 3) :] = 65535
     files = write_deep_png(tmp_path / "a.png", values)
-    expected = (values[..., :3] * 255 / white).transpose(2, 0, 1)
+    expected = (values[..., :colours] * 255 / white).transpose(2, 0, 1)
     np.testing.assert_allclose(read_images(files, None, white)[0], expected, atol=0.501)
-    if white == 65535 and channels > 1:
+    if white == 65535:
         np.testing.assert_allclose(read_images(files, None, None)[0], expected, atol=1)
     else:
         with pytest.raises(DataError, match="Set pixel_max"):
@@ -182,7 +183,21 @@ def test_each_image_keeps_the_name_of_its_class(tmp_path, labels, classes):
 @pytest.mark.parametrize("above", ["filename,label\n", "filename,label,,\n", "c.jpg,owl\n", ""])
 def test_a_label_that_holds_the_separator_is_not_cut(tmp_path, above):
     (path := tmp_path / "train.csv").write_text(f"{above}a.jpg,crane, bird\nb.jpg,crane, machine\n")
-    with pytest.raises(DataError, match=r"in quotes|Head it 'label'"):
+    with pytest.raises(DataError, match="in quotes"):
         read_label_csv(path)
     path.write_text(f'{above}a.jpg,"crane, bird"\nb.jpg,"crane, machine"\n')
     assert read_label_csv(path)[-2:] == [("a.jpg", "crane, bird"), ("b.jpg", "crane, machine")]
+
+
+def test_a_label_keeps_its_line_break(tmp_path):
+    (path := tmp_path / "train.csv").write_text('filename,label\na.jpg,"sea\nlion"\nb.jpg,n2\n')
+    assert read_label_csv(path) == [("a.jpg", "sea\nlion"), ("b.jpg", "n2")]
+
+
+def test_numbered_class_folders_come_in_their_natural_order(tmp_path):
+    for number, file in product(range(12), "ab"):
+        write_image(tmp_path / f"{number}/{file}.png", number, mode="L")
+    data = load_folder(tmp_path)
+    stream = split_benchmark(data, 6, class_order="natural").train_stream
+    assert data.classes == [*map(str, range(12))]
+    assert [round(255 * float(x.mean())) for e in stream for x, *_ in e.dataset] == [*range(12)]

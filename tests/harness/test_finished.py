@@ -12,6 +12,7 @@ from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.report import group_results
 from avalanche_dgp.harness.results import load_results, run_directory
 from avalanche_dgp.harness.run.runner import run
+from tests.benchmarks.files import write_image
 from tests.support import write_digits_as_mnist
 
 
@@ -117,3 +118,18 @@ def test_a_run_of_a_method_that_has_changed_is_neither_resumed_nor_pooled(tmp_pa
     result = run(new, out=tmp_path)
     groups = group_results([result, result.model_copy(update={"config": old.in_effect()})])
     assert {group.label for group in groups} == {"moment-replay", "moment-replay (revision=old)"}
+
+
+def test_a_run_on_class_folders_that_were_sorted_as_text_opens(cli, tmp_path, monkeypatch):
+    for number in range(12):
+        for file in "abcde":
+            write_image(tmp_path / f"photos/{number}/{file}.png", 20 * number, mode="L")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("avalanche_dgp.benchmarks.folders.class_key", str)
+        assert cli("run", "permuted-digits", settings=[f"dataset={tmp_path}/photos"])[0] == 0
+    dataset = load_run(tmp_path / "out").stream[0].dataset
+    assert [round(255 * float(x.mean())) for x, y, _ in dataset if y == 2] == [200]
+    assert (
+        "different data"
+        in cli("run", "permuted-digits", settings=[f"dataset={tmp_path}/photos"])[1]
+    )

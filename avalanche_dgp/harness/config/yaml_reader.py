@@ -48,39 +48,27 @@ _Loader.add_implicit_resolver("!number", _NUMBER, list("-+.0123456789"))
 _Loader.add_constructor("!number", _number)
 
 
-def _require_limits(text: str) -> None:
-    """From the events alone, before anything is built or any alias is expanded."""
-    count, expansions = 0, dict[str | None, tuple[int, int]]()
-    opened: list[list[Any]] = []  # of each open collection: anchor, count before it, depth within
-    for event in yaml.parse(text, _Loader):
-        size, depth, anchor = 0, 0, getattr(event, "anchor", None)
-        if isinstance(event, yaml.CollectionStartEvent):
-            expansions.pop(anchor, None)
-            opened.append([anchor, count, 0])
-            size = 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start, depth = opened.pop()
-            expansions[anchor] = count - start, (depth := depth + 1)
-        elif isinstance(event, yaml.AliasEvent):  # one to an open collection has no end
-            is_open = any(anchor == each[0] for each in opened)
-            size, depth = expansions.get(anchor, (MAX_VALUES * is_open, 0))
-        elif isinstance(event, yaml.ScalarEvent):
-            if len(event.value) > MAX_VALUE_LENGTH:
-                raise OptionError(f"a value has over {MAX_VALUE_LENGTH:,} characters")
-            expansions[anchor] = (size := 1 + len(event.value) // 100), 0
-        if (count := count + size) > MAX_VALUES:
-            raise OptionError(f"it holds over {MAX_VALUES:,} values, counting those of aliases")
-        if len(opened) + depth > MAX_DEPTH:
-            raise OptionError(f"it is nested more than {MAX_DEPTH} deep")
-        if opened:
-            opened[-1][2] = max(opened[-1][2], depth)
+def _size(node: yaml.Node | None, depth: int = 0, count: int = 0) -> int:
+    """`count` and the values in the node. It stops at a limit, so no alias can keep it long."""
+    if depth > MAX_DEPTH or count > MAX_VALUES:
+        raise OptionError(
+            f"it has over {MAX_DEPTH} levels, or {MAX_VALUES:,} values with its aliases"
+        )
+    if isinstance(node, yaml.ScalarNode):
+        if len(node.value) > MAX_VALUE_LENGTH:
+            raise OptionError(f"a value has over {MAX_VALUE_LENGTH:,} characters")
+        return count + 1 + len(node.value) // 100
+    for child in node.value if node else ():
+        for part in child if isinstance(child, tuple) else [child]:
+            count = _size(part, depth + 1, count)
+    return count + 1
 
 
 def parse_yaml(text: str, source: str) -> Any:
     try:
-        _require_limits(text)
+        _size(yaml.compose(text, _Loader))
         return yaml.load(text, _Loader)
-    except OptionError as error:
+    except (OptionError, RecursionError) as error:
         raise OptionError(f"{source} is past a limit: {error}. Check it, or simplify it.") from None
     except (yaml.YAMLError, ValueError) as error:  # the latter from a tag such as !!int
         problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())[:500]

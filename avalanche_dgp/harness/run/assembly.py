@@ -80,13 +80,11 @@ def build_benchmark(config: Config, data: ImageData) -> CLScenario:
         train_transform=_augmentation(config, data),
     )
     if config.stream == "split":
-        orders: dict[str, Any] = {"random": None, "natural": range(len(data.classes))}
-        order = config.class_order
         return benchmarks.split_benchmark(
             data,
             config.n_tasks,
             classes_per_task=config.classes_per_task,
-            class_order=orders[order] if isinstance(order, str) else order,
+            class_order=config.class_order,
             seed=config.seed,
             **stream,
         )

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from tabulate import tabulate
 from torch import nn
 
+from avalanche_dgp.benchmarks import folders
 from avalanche_dgp.core.scores import POOLED
 from avalanche_dgp.errors import DataError, OptionError
 from avalanche_dgp.harness.config.files import with_attacks
@@ -21,6 +22,7 @@ from avalanche_dgp.harness.run.evaluation import counts_on_task, doubts_kept
 from avalanche_dgp.harness.run.runner import CHECKPOINT_NAME, Run
 from avalanche_dgp.integration.checkpoint import load_weights
 from avalanche_dgp.metrics import Audit, audit
+from avalanche_dgp.runtime.patching import patched
 from avalanche_dgp.runtime.randomness import private_randomness
 from avalanche_dgp.runtime.storage import PathLike, load_tensors, write_text
 
@@ -116,6 +118,9 @@ def load_run(folder: PathLike, *, data: PathLike | None = None, device: str = "c
         data = recorded if Path(recorded).is_dir() else "data"
     with private_randomness("load_run"):
         run = Run(result.config, Path(data), assembly.pick_device(device), quiet=True)
+        if run.digest != result.data.digest:  # earlier releases sorted class folders as text
+            with patched(folders, "class_key", str):
+                run = Run(result.config, Path(data), run.device, quiet=True)
         run.require_same(result.config, result.data.digest, result.code, path)
         load_weights(strategy := run.strategy(), checkpoint, run.benchmark.train_stream)
     return FinishedRun(strategy.model.eval(), result.config, run.evaluation, path.parent)
