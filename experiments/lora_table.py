@@ -12,7 +12,7 @@ _BACKBONE = BACKBONE | {"layer_lr.*head": 0.008, "attack_settings.pgd.schedule":
 _ROWS: list[dict[str, Any]] = [
     *({"method": method} for method in METHODS),
     *({"method": m, "attack_settings.pgd.schedule": "last"} for m in ("frozen", "separate")),
-    *({"method": method} | _CLASS for method in METHODS),
+    *({"method": method} | _CLASS for method in ("sgd", "gpm")),
     *({"method": "soft-dgp", STIFFNESS: 150} | own for own in ({}, _CLASS)),
     _BACKBONE,
     _BACKBONE | _CLASS,

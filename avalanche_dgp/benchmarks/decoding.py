@@ -49,7 +49,8 @@ def pixels_of(file: Path) -> np.ndarray:
         if isinstance(image, Image.Image):
             upright = ImageOps.exif_transpose(image)
             mode = "RGBA" if upright.has_transparency_data else "RGB"
-            return np.atleast_3d(upright if upright.mode[0] in "IF" else upright.convert(mode))
+            plain = upright if upright.mode[0] in "IF" else upright.convert(mode)
+            return np.atleast_3d(np.asarray(plain))
         values = np.atleast_3d(image.numpy()).reshape(image.height, image.width, image.bands)
         if image.interpretation == "cmyk":
             return np.asarray(
