@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from avalanche_dgp.errors import StateError
 from avalanche_dgp.integration.structure import base_model
+from avalanche_dgp.layers.adapters import adapters_of, save_whole
 from avalanche_dgp.models import closed_form
 from avalanche_dgp.models.per_task import PerTask, with_copies
 from avalanche_dgp.models.task_routing import MethodWrapper
@@ -28,6 +29,7 @@ def restore_weights(model: nn.Module, content: Mapping[str, Any]) -> None:
     """Grows a newly built model to the stored tasks and classes."""
     _add_parts(model, content["model"])
     _grow_classifiers(model, content["model"])
+    _expect_merged_adapters(model, content["model"])
     try:
         model.load_state_dict(dict(content["model"]))
     except RuntimeError as error:
@@ -49,6 +51,17 @@ def _add_parts(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         if f"{prefix}routes.means" in state and not isinstance(module, PerTask):
             is_wrapped = isinstance(model, MethodWrapper)
             with_copies(base_model(model), path.removeprefix("model." * is_wrapped))
+
+
+def _expect_merged_adapters(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    has_changed = False
+    for adapter in adapters_of(model):
+        stored = state.get(f"{adapter.name}.base_layer.weight", adapter.weight)
+        has_changed |= not stored.cpu().float().equal(adapter.weight.cpu().float())
+        if stored.element_size() > adapter.weight.element_size():
+            adapter.widen()
+    if has_changed:
+        save_whole(model)
 
 
 def _grow_classifiers(model: nn.Module, state: Mapping[str, Tensor]) -> None:

@@ -1,53 +1,34 @@
 """A pretrained network of Hugging Face, timm or torchvision, with heads for continual learning."""
 
 import importlib
-import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from avalanche.models import IncrementalClassifier
+from PIL.Image import Resampling
 from torch import Tensor, nn
 
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.layers.adapters import without_adapters
-from avalanche_dgp.layers.linear_map import end_candidates
-from avalanche_dgp.models import zoo
+from avalanche_dgp.models import closed_form, preparation, zoo
+from avalanche_dgp.models.features import Features
 from avalanche_dgp.models.network import Network
 from avalanche_dgp.models.per_task import PerTask, per_task_first_layer, with_growing_head
 from avalanche_dgp.registry import MODELS
 from avalanche_dgp.runtime import options
+from avalanche_dgp.runtime.randomness import private_randomness
 from avalanche_dgp.runtime.storage import PathLike, load_tensors, require_format, save_tensors
 
-FORMAT, VERSION = "avalanche-dgp heads", 1
+FORMAT, VERSION = "avalanche-dgp heads", 2
 _HEADS_FILE = "avalanche-dgp-heads.pt"
-_KEYS_AND_VALUES = {"key", "value", "k_proj", "v_proj", "qkv"}
-
-
-class Features(nn.Module):
-    """A classifier's input to its last layer, which is taken out."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        last = end_candidates(network)[-1]
-        if not isinstance(last.module, nn.Linear):
-            raise OptionError(
-                f"The model ends in {last.name}, which is no nn.Linear. Take another."
-            )
-        network.set_submodule(last.name, nn.Identity())
-        self.network, self.width = network, last.module.in_features
-        accepted = inspect.signature(network.forward).parameters
-        self._any_size = dict.fromkeys({"interpolate_pos_encoding"} & {*accepted}, True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        output = self.network(x, **self._any_size)
-        return getattr(output, "logits", output)
 
 
 class Pretrained(Network):
     """What `pretrained` gives. `body.network` is the library's own model."""
 
+    prepare: Any
     body: Features
     processor: Any = None
     image_size: int | None = None
@@ -62,6 +43,7 @@ class Pretrained(Network):
         heads = "growing" if grows else "per-task" if isinstance(self.head, PerTask) else "shared"
         n_classes = len(next(t for name, t in state.items() if name.endswith("weight")))
         content = {"heads": heads, "n_classes": n_classes, "image_size": self.image_size}
+        content["arrangement"] = self.prepare[1].get_extra_state()
         header = {"format": FORMAT, "version": VERSION}
         save_tensors(Path(folder) / _HEADS_FILE, header | content | {"state": dict(state)})
 
@@ -81,23 +63,30 @@ def pretrained(
     Args:
         name: a model or a folder of Hugging Face, "timm/NAME" or "torchvision/NAME". A folder from
             `save_pretrained` brings its own heads, and its size.
-        image_size: what images are resized to. By default they keep their size.
+        image_size: what images are resized to. By default they keep their size, if they can.
         heads: "per-task", "growing" for new classes without task labels, or "shared".
         lora_rank, lora_targets: train peft's LoRA adapters in place of the backbone. They go on the
-            attention's keys and values, or else on every linear layer.
+            attention's keys and values, or else on every linear layer, or else every convolution.
         frozen: train the heads alone.
     """
     options.choice("heads", heads, ("per-task", "growing", "shared"))
-    saved = load_tensors(path) if (path := Path(name) / _HEADS_FILE).is_file() else None
+    if options.flag("frozen", frozen) and lora_rank is not None:
+        raise OptionError("Adapters cannot learn in a backbone that is frozen=True. Remove one.")
+    saved = _saved_heads(path) if (path := Path(name) / _HEADS_FILE).is_file() else None
     if saved is not None:
-        require_format(saved, FORMAT, VERSION)
         heads, n_classes = saved["heads"], saved["n_classes"]
         image_size = image_size or saved["image_size"]
     size = None if image_size is None else options.whole("image_size", image_size)
     staged, processor = _load(str(name), size)
-    body = Features(staged.network).requires_grad_(not options.flag("frozen", frozen))
+    body = Features(staged.network).eval().requires_grad_(not frozen)
+    body.holds_statistics = frozen or lora_rank is not None
+    with private_randomness("backbone"):
+        body.remove_head(x := _input_that_fits(body, staged.prepare))
     if lora_rank is not None:
-        _add_adapters(body.network, options.whole("lora_rank", lora_rank), lora_targets, frozen)
+        _extra("peft")
+        from avalanche_dgp.models.lora import add_adapters
+
+        add_adapters(body, x, options.whole("lora_rank", lora_rank), lora_targets)
     model = Pretrained(
         prepare=staged.prepare,
         first=nn.Identity(),
@@ -110,7 +99,10 @@ def pretrained(
     if heads == "growing":
         with_growing_head(model)
     if saved is not None:
+        if f"{closed_form.NAME}.labels" in saved["state"]:
+            closed_form.ClosedFormHead.of(model.head)
         model.head.load_state_dict(saved["state"])
+        model.prepare[1].set_extra_state(saved["arrangement"])
     return model.train()
 
 
@@ -123,50 +115,50 @@ def for_the_bench(
     return model if first_layer == "shared" else per_task_first_layer(model, init=first_layer)
 
 
+def _saved_heads(path: Path) -> dict[str, Any]:
+    saved = load_tensors(path)
+    if saved.get("version") == 1:
+        saved |= {"version": 2, "arrangement": preparation.UNRECORDED}
+    require_format(saved, FORMAT, VERSION)
+    return saved
+
+
 def _load(name: str, size: int | None) -> tuple[Any, Any]:
     library, _, rest = name.partition("/")
     if load := {"timm": zoo.timm_model, "torchvision": zoo.torchvision_model}.get(library):
-        unused: dict[str, Any] = {
-            "input_shape": (3, 224, 224),
-            "n_classes": 2,
-            "mean": [],
-            "std": [],
-        }
+        unused: dict[str, Any] = {"input_shape": (), "n_classes": 2, "mean": [], "std": []}
         return load(rest, pretrained=True, image_size=size, **unused), None
     transformers = _extra("transformers")
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name)
         network = transformers.AutoModelForImageClassification.from_pretrained(
-            name, dtype=torch.float32
+            name, dtype=torch.float32, use_kernels=False
         )
     except (OSError, ValueError) as error:
         raise OptionError(
             f"{name} cannot be loaded as an image classifier ({str(error).splitlines()[0]}). Give "
             'a model or a folder of Hugging Face, "timm/NAME" or "torchvision/NAME".'
         ) from error
-    mean, std = (
-        (processor.image_mean, processor.image_std) if processor.do_normalize else ([0], [1])
-    )
-    return zoo.on_pixels(network, mean, std, size), processor
+
+    def process(picture: Any) -> Tensor:
+        return processor(picture, return_tensors="pt").get("pixel_values", torch.zeros(1))[0]
+
+    cubic = getattr(processor, "resample", None) == Resampling.BICUBIC
+    return zoo.on_pixels(network, preparation.like(process, size, cubic)), processor
 
 
-def _add_adapters(
-    network: nn.Module, rank: int, targets: Sequence[str] | None, frozen: bool
-) -> None:
-    linear = [name for name, module in network.named_modules() if type(module) is nn.Linear]
-    usual = [name for name in linear if name.rpartition(".")[2] in _KEYS_AND_VALUES] or linear
-    if frozen or not (targets or usual):
-        raise OptionError("Adapters need linear layers in a backbone that is not frozen=True.")
-    peft = _extra("peft")
-    chosen = list(options.patterns("lora_targets", targets or usual))
-    try:
-        peft.inject_adapter_in_model(
-            peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=chosen), network
-        )
-    except ValueError as error:
+def _input_that_fits(body: Features, prepare: Any) -> Tensor:
+    """A network that takes only its own size gets every image resized to that."""
+    arrange, native = prepare[1], prepare.native_size
+    pixels = torch.rand(2, 3, native[0] // 2, native[1] // 2)
+    if arrange.size is None and body.failure_on(prepare(pixels)):
+        arrange.size = native
+    if failure := body.failure_on(x := prepare(pixels)):
         raise OptionError(
-            f"lora_targets must name linear layers, such as {usual[:1]}: {error}"
-        ) from None
+            f"The model cannot take images of {x.shape[2]} × {x.shape[3]} pixels ({failure}). Its "
+            f"own image_size is {native[0]}. Give that, or take another model."
+        )
+    return x
 
 
 def _extra(package: str) -> Any:

@@ -8,7 +8,7 @@ import torchvision
 from torch import Tensor, nn
 
 from avalanche_dgp.errors import OptionError
-from avalanche_dgp.models.network import standardize
+from avalanche_dgp.models import preparation
 from avalanche_dgp.registry import MODELS
 from avalanche_dgp.runtime.options import suggestion
 
@@ -31,12 +31,14 @@ def timm_model(
         raise OptionError('This model needs timm. Install it with pip install ".[timm]".') from None
     _require_known(name.partition(".")[0], timm.list_models(), "timm")
     settings = timm.models.get_pretrained_cfg(name)
-    if settings is not None and settings.fixed_input_size:
+    if settings is not None and settings.fixed_input_size and (image_size or input_shape):
         options.setdefault("img_size", image_size or tuple(input_shape[1:]))
     network = timm.create_model(name, pretrained=pretrained, num_classes=n_classes, **options)
-    if pretrained:
-        mean, std = settings.mean, settings.std
-    return on_pixels(network, mean, std, image_size)
+    if not pretrained:
+        return on_pixels(network, preparation.plain(mean, std, image_size))
+    steps = timm.data.resolve_model_data_config(network)
+    processor, cubic = timm.data.create_transform(**steps), steps["interpolation"] == "bicubic"
+    return on_pixels(network, preparation.like(processor, image_size, cubic))
 
 
 @MODELS.register("torchvision/NAME")
@@ -52,8 +54,10 @@ def torchvision_model(
     **options: Any,
 ) -> nn.Module:
     _require_known(name, torchvision.models.list_models(torchvision.models), "torchvision")
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    processor = weights.transforms()
     if name.startswith("vit_"):
-        options.setdefault("image_size", image_size or input_shape[-1])
+        options.setdefault("image_size", image_size or (input_shape or processor.crop_size)[-1])
     if name in ("googlenet", "inception_v3"):
         options = {
             "aux_logits": False,
@@ -61,23 +65,14 @@ def torchvision_model(
             "transform_input": pretrained,
         } | options
     network = torchvision.models.get_model(name, num_classes=n_classes, **options)
-    if pretrained:
-        weights = torchvision.models.get_model_weights(name).DEFAULT
-        mean, std = weights.transforms().mean, weights.transforms().std
-        _load_all_but_the_head(network, weights.get_state_dict(check_hash=True), name)
-    return on_pixels(network, mean, std, image_size)
+    if not pretrained:
+        return on_pixels(network, preparation.plain(mean, std, image_size))
+    _load_all_but_the_head(network, weights.get_state_dict(check_hash=True), name)
+    cubic = processor.interpolation.value == "bicubic"
+    return on_pixels(network, preparation.like(processor, image_size, cubic))
 
 
-class _Colour(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.expand(-1, 3, -1, -1) if x.shape[1] == 1 else x
-
-
-def on_pixels(
-    network: nn.Module, mean: Sequence[float], std: Sequence[float], size: int | None
-) -> nn.Module:
-    resize = nn.Identity() if size is None else nn.Upsample(size, mode="bilinear")
-    prepare = nn.Sequential(_Colour(), resize, standardize(mean, std))
+def on_pixels(network: nn.Module, prepare: nn.Module) -> nn.Module:
     return nn.Sequential(OrderedDict(prepare=prepare, network=network))
 
 

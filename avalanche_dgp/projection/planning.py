@@ -37,14 +37,15 @@ def plan_of(setup: Setup, model: nn.Module, state: ProjectionState) -> Plan:
         if name in frozen
     }
     # A state may hold a memory for each of an adapter's two parts, and then goes on that way.
-    as_one = setup.method.aims_adapters and not any(".lora_A." in name for name in state.widths)
+    in_parts = {name.partition(".lora_A.")[0] for name in state.widths if ".lora_A." in name}
+    adapters = adapters_of(model) if setup.method.aims_adapters else []
     heads = closed_heads(model).items()
     replaced = [name for path, head in heads for name, _ in head.named_parameters(path)]
     return assign_roles(
         model,
         exclude=setup.exclude,
         rehearsed=[*state.rehearsed, *replaced],
-        adapters=adapters_of(model) if as_one else (),
+        adapters=[adapter for adapter in adapters if adapter.name not in in_parts],
         freeze=setup.freeze,
         per_task=[] if state.revisits else per_task_modules(model),
         unprojectable=unrecorded | state.unprojectable,

@@ -20,6 +20,7 @@ from avalanche_dgp.integration.ddp import synchronise_new_parameters
 from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.integration.plugin import Plugin, Strategy, overrides, refuse, require_single
 from avalanche_dgp.integration.structure import base_model
+from avalanche_dgp.layers.adapters import save_whole
 from avalanche_dgp.projection.advice import REFUSED_STRATEGIES, Advice
 from avalanche_dgp.projection.guard import statistics_held
 from avalanche_dgp.projection.method import Method, Observation
@@ -131,7 +132,10 @@ class ProjectionPlugin(Plugin):
         """With `model`, a mismatch is found now; otherwise before the next experience."""
         loaded, own = ProjectionState.from_dict(state, self.name), self._options()
         if model is not None:
-            loaded.require_model(base_model(model), plan_of(self.setup, model, loaded).layers)
+            plan = plan_of(self.setup, model, loaded)
+            loaded.require_model(base_model(model), plan.layers)
+            if plan.adapters:
+                save_whole(model)
         if changed := {k: v for k, v in state.get("options", {}).items() if own.get(k, v) != v}:
             warnings.warn(
                 "The state was saved with "

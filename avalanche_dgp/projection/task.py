@@ -18,6 +18,7 @@ from avalanche_dgp.integration.structure import (
     per_task_modules,
     weighted_part,
 )
+from avalanche_dgp.layers.adapters import save_whole
 from avalanche_dgp.layers.linear_map import end_candidates
 from avalanche_dgp.layers.roles import Plan
 from avalanche_dgp.models.closed_form import ClosedFormHead, closed_heads
@@ -55,6 +56,8 @@ class Task:
         if not state.tasks_seen and per_task_modules(model) and not is_routed(model):
             state = replace(state, revisits=online.Outlook.of(experience).repeats_labels)
         plan = plan_of(self._setup, model, state)
+        for adapter in plan.adapters:
+            adapter.widen()
         state.require_model(model, plan.layers)
         state.require_weights(plan.layers)
         _require_full_precision(plan)
@@ -69,6 +72,7 @@ class Task:
         self._usage = survey.usage(quick=is_single, needs_derivatives=method.jacobian is not None)
         state = self._with_shared_head(survey, state)
         plan = self._plan(state)
+        _require_plain_adapters(plan)
         survey.require_memory(plan.layers)
         self._advice.unprojectable(plan)
         self._advice.idle_options(shares, plan)
@@ -77,7 +81,7 @@ class Task:
             self._advice.shared_first_layer(model, plan, self._usage, method.jacobian)
         if plan.adapters:
             adapters.aim(method, state, survey, plan.adapters)
-            adapters.save_whole(model)
+            save_whole(model)
         self.extra_loss = method.prepare(survey, plan.layers, state)
         return state
 
@@ -158,4 +162,13 @@ def _require_full_precision(plan: Plan) -> None:
                 f"{layer.name!r} has weights in {layer.weight.dtype}, whose rounding would carry "
                 "each step into the protected directions. Call model.float(), and train under "
                 "torch.autocast."
+            )
+
+
+def _require_plain_adapters(plan: Plan) -> None:
+    for name, assignment in plan.roles.items():
+        if assignment.surprising and ".lora_" in name:
+            raise IncompatibleError(
+                f"{name!r} could not learn after the first task, since {assignment.note}. Use "
+                'plain LoRA and not a variant such as DoRA, or let it forget by exclude="*lora_*".'
             )
