@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 from torch import nn
 from torch.profiler import profile
 
@@ -19,21 +20,22 @@ from avalanche_dgp import (
     save_checkpoint,
 )
 from avalanche_dgp.attacks import FGSM
-from avalanche_dgp.errors import OptionError
+from avalanche_dgp.errors import IncompatibleError, OptionError
 from avalanche_dgp.harness.results import load_results
 from avalanche_dgp.layers.adapters import adapters_of
 from avalanche_dgp.models import pretrained
 from tests.harness.conftest import cli as cli
 from tests.models.tiny import CONFIGS, write_tiny_model
 from tests.support import (
-    ROOT,
     benchmark_of,
     exact_dgp,
     forgetting,
     mlp,
     plugin_with,
     random_tasks,
+    relative,
     strategy_of,
+    weights,
 )
 
 TASKS = random_tasks((3, 8, 8), sizes=(2, 12))
@@ -141,10 +143,6 @@ def test_it_prepares_pixels_saves_and_resumes(source, tmp_path, heads, labels):
     for place, is_trained in [(tmp_path / "out", True), (folder, False)]:
         features = hf.ViTModel.from_pretrained(place)(prepared).last_hidden_state[:, 0]
         assert torch.allclose(features, model.body(model.prepare(X)), atol=1e-4) == is_trained
-    assert (
-        torch.load(ROOT / "tests/samples/heads-v1.pt").keys()
-        <= torch.load(tmp_path / "out/avalanche-dgp-heads.pt").keys()
-    )
 
 
 def test_a_peft_model_of_the_users_saves_what_it_has_learnt(source, tmp_path):
@@ -161,6 +159,52 @@ def test_a_peft_model_of_the_users_saves_what_it_has_learnt(source, tmp_path):
     loaded = hf.AutoModelForImageClassification.from_pretrained(tmp_path / "out")(x).logits
     assert torch.allclose(loaded, model.eval()(x).logits, atol=1e-5)
     assert not torch.allclose(loaded, before, atol=1e-3)
+
+
+def own_peft_model(dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules=["1"], **options)
+    return peft.get_peft_model(mlp().to(dtype), config)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_merge_keeps_the_whole_update_and_a_resumed_model_saves_it(tmp_path, dtype):
+    tasks, updates = [(x.to(dtype), y) for x, y in random_tasks()], []
+    (adapter,) = adapters_of(model := own_peft_model(dtype))
+    start = adapter.weight.float().clone()
+    spy = plugin_with(
+        after_training_epoch=lambda s: updates.append(adapter.scaling * adapter.up @ adapter.down)
+    )
+    slow = lambda model: torch.optim.Adam(model.parameters(), 1e-5)  # noqa: E731
+    strategy = strategy_of(model, [GPMPlugin(), spy], slow, train_epochs=1)
+    strategy.train(benchmark_of(tasks).train_stream)
+    save_checkpoint(strategy_of(model, []), tmp_path / "checkpoint.pt")
+    load_checkpoint(resumed := strategy_of(own_peft_model(dtype), []), tmp_path / "checkpoint.pt")
+    resumed.model.save_pretrained(tmp_path / "out")
+    saved = load_file(tmp_path / "out/model.safetensors")["1.weight"]
+    assert relative(saved - start, sum(updates)) < 1e-3
+    assert relative(saved.bfloat16() - start, sum(updates)) > 0.5
+    assert resumed.model(tasks[0][0]).equal(model(tasks[0][0]))
+
+
+def test_dora_is_refused_unless_it_may_forget():
+    stream, model = benchmark_of(random_tasks()).train_stream, own_peft_model(use_dora=True)
+    with pytest.raises(IncompatibleError, match="DoRA"):
+        strategy_of(model, [SoftDGPPlugin()]).train(stream)
+    (strategy := strategy_of(model, [SoftDGPPlugin(exclude="*lora_*")])).train(stream[0])
+    before = weights(model)
+    strategy.train(stream[1])
+    assert not weights(model).equal(before)
+
+
+def test_a_closed_form_head_is_saved_with_the_backbone(source, tmp_path):
+    x, y = torch.rand(80, 3, 8, 8), torch.arange(80) // 20
+    model = pretrained(source("dinov2"), image_size=16, n_classes=4, heads="growing", lora_rank=2)
+    stream = benchmark_of([(x[:40], y[:40]), (x[40:], y[40:])], "zero").train_stream
+    strategy_of(model, [SoftDGPPlugin()], adamw, train_epochs=1).train(stream)
+    model.eval().save_pretrained(tmp_path / "out")
+    assert len(model.head.closed_form.labels) == 4
+    assert relative(pretrained(tmp_path / "out").eval()(x), model(x)) < 1e-4
 
 
 def test_a_state_with_a_memory_for_each_part_goes_on_that_way():
