@@ -76,7 +76,7 @@ def audit(
         attacks[name] = PGD(eps=budget, steps=steps, seed=seed, **common)
     attacks = {name: in_pixels(attack, mean, std) for name, attack in attacks.items()}
     share = None if n_samples is None else -(-n_samples // len(datasets))
-    scorers = [Scorer(model, own, derive_seed(seed, i), 256) for i, own in enumerate(datasets)]
+    scorers = [Scorer(model, [own], [derive_seed(seed, i)], 256) for i, own in enumerate(datasets)]
     names = CLEAN, *attacks
     parts = [each.withstood(attacks, dict.fromkeys(names, each.first(share))) for each in scorers]
     right = {name: torch.cat([masks[name] for masks in parts]) for name in names}

@@ -2,7 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +51,19 @@ def measure_robustness(
             "NAME-route-certified" counts the samples that have only one.
         n_samples: limits all counts, or each by name, to the start of one seeded random order.
     """
-    attacks, scorer = named_attacks(attacks), Scorer(model, dataset, seed, batch_size)
+    return measure_together(model, [dataset], attacks, n_samples, [seed], batch_size)[0]
+
+
+def measure_together(
+    model: Any,
+    datasets: Sequence[Samples],
+    attacks: Attacks,
+    n_samples: int | Mapping[str, int | None] | None,
+    seeds: Sequence[int],
+    batch_size: int,
+) -> list[dict[str, Count]]:
+    """`measure_robustness` for each data set and seed, in batches that mix the data sets."""
+    attacks, scorer = named_attacks(attacks), Scorer(model, datasets, seeds, batch_size)
     names = [CLEAN, *attacks]
     limits = n_samples if isinstance(n_samples, Mapping) else dict.fromkeys(names, n_samples)
     right = scorer.withstood(attacks, {name: scorer.first(limits.get(name)) for name in names})
@@ -60,7 +73,11 @@ def measure_robustness(
     for pool, members in pools(norms).items():
         shared = min(len(right[name]) for name in attacks)
         right[pool] = torch.stack([right[name][:shared] for name in members]).all(0)
-    return {name: Count(int(mask.sum()), len(mask)) for name, mask in right.items()}
+    counts: list[dict[str, Count]] = [{} for _ in datasets]
+    for (name, mask), index in product(right.items(), range(len(datasets))):
+        own = mask[scorer.owners[: len(mask)] == index]
+        counts[index][name] = Count(int(own.sum()), len(own))
+    return counts
 
 
 def named_attacks(attacks: Attacks) -> dict[str, Attack]:

@@ -1,8 +1,9 @@
 """Finds which samples a model gets right, clean and under each attack."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -34,25 +35,36 @@ Masks = dict[str, Tensor]
 
 
 class Scorer:
-    """Works on a seeded random order of the data set, of which each mask covers the start.
+    """Works on a seeded random order of each data set, taken in turns. A mask covers the start.
 
     Attributes:
+        owners: the data set of each place in that order.
         faults: the ways in which the model's gradient was found to mislead.
     """
 
-    def __init__(self, model: Any, dataset: Samples, seed: int, batch_size: int) -> None:
-        if len(dataset) == 0:
+    def __init__(
+        self, model: Any, datasets: Sequence[Samples], seeds: Sequence[int], batch_size: int
+    ) -> None:
+        if not all(sizes := [len(dataset) for dataset in datasets]):
             raise DataError("There are no samples to evaluate. Leave this experience out.")
-        self._model, self._dataset, self._seed, self._batch_size = model, dataset, seed, batch_size
+        self._model, self._seed, self._batch_size = model, seeds[0], batch_size
+        self._dataset = reduce(lambda earlier, later: earlier.concat(later), datasets)
         self._network: Any = local_model(model)
         self._routed_layers = [m for m in self._network.modules() if isinstance(m, PerTask)]
         self._logits: dict[Any, ActiveLogits] = {}
         self._checks: dict[Any, GradientCheck] = defaultdict(GradientCheck)
-        self.order = random_subset(len(dataset), None, "evaluation", seed)
+        places = sorted(
+            (rank, owner, sum(sizes[:owner]) + index)
+            for owner, seed in enumerate(seeds)
+            for rank, index in enumerate(random_subset(sizes[owner], None, "evaluation", seed))
+        )
+        self._ranks, self.owners, order = torch.tensor(places).T
+        self.order: list[int] = order.tolist()
         self.faults: set[str] = set()
 
     def first(self, n_samples: int | None) -> Tensor:
-        return torch.ones(len(self.order), dtype=torch.bool)[: n_samples or None]
+        """That many of each data set."""
+        return torch.ones(int((self._ranks < (n_samples or math.inf)).sum()), dtype=torch.bool)
 
     @differentiable()
     def withstood(self, attacks: Mapping[str, Attack], due: Masks) -> Masks:

@@ -18,6 +18,7 @@ from avalanche_dgp.metrics import (
     space_decoupling_metrics,
     subspace_size_metrics,
 )
+from avalanche_dgp.metrics.robustness import measure_together
 from tests import oracles
 from tests.support import benchmark_of, mlp, random_tasks, strategy_of, weights
 
@@ -204,3 +205,18 @@ def test_subspace_metrics():
     assert results["Plasticity_Influence/1"] == pytest.approx(1)
     with pytest.raises(IncompatibleError, match="needs a plugin"):
         strategy_of(mlp(), metrics=metrics).train(stream)
+
+
+def test_data_sets_that_share_batches_get_the_counts_that_they_get_alone():
+    torch.manual_seed(0)
+    model, attacks = mlp(), {"weak": FGSM(eps=0.03), "strong": FGSM(eps=0.1)}
+    inputs = [torch.rand(size, 24) for size in (40, 9, 25)]
+    tasks = [(x, model(x + 0.3 * torch.randn_like(x)).argmax(1)) for x in inputs]
+    datasets = [experience.dataset for experience in benchmark_of(tasks, "zero").train_stream]
+    limits = {"weak": 30, "strong": 12}
+    alone = [
+        measure_robustness(model, dataset, attacks, n_samples=limits, seed=seed)
+        for seed, dataset in enumerate(datasets)
+    ]
+    assert measure_together(model, datasets, attacks, limits, [0, 1, 2], 16) == alone
+    assert measure_together(model, datasets, attacks, limits, [3, 4, 5], 16) != alone

@@ -16,23 +16,35 @@ from avalanche_dgp.harness.results import RELEASED_CURVE
 from avalanche_dgp.harness.run.catalog import build_attack
 from avalanche_dgp.integration.plugin import Strategy
 from avalanche_dgp.metrics import Count, GradientProbe, measure_robustness
+from avalanche_dgp.metrics.robustness import measure_together
 from avalanche_dgp.metrics.scoring import CERTIFIED, CLEAN
 from avalanche_dgp.metrics.subspaces import DecoupledSpaces
 from avalanche_dgp.runtime.randomness import derive_seed
 
 
-def counts_on_task(
-    model: nn.Module, dataset: Any, attacks: Mapping[str, AttackSettings], seed: int, task: int
-) -> dict[str, Count]:
-    return measure_robustness(
-        model,
-        dataset,
-        {name: build_attack(settings, seed) for name, settings in attacks.items()},
-        n_samples={name: settings.n_samples for name, settings in attacks.items()},
-        seed=derive_seed(seed, task),
-        # Each call of the sieve pays for an audit.
-        batch_size=1024 if any(attack.kind == "sieve" for attack in attacks.values()) else 256,
-    )
+def counts_on_tasks(
+    model: nn.Module,
+    stream: Any,
+    tasks: range,
+    attacks: Mapping[str, AttackSettings],
+    config: Config,
+) -> list[dict[str, Count]]:
+    """Each call of the sieve pays for an audit, so tasks that share a label meet it together."""
+    has_sieve = any(attack.kind == "sieve" for attack in attacks.values())
+    mixes = has_sieve and config.scenario != "task" and tasks
+    together = [[*tasks]] if mixes else [[task] for task in tasks]
+    return [
+        counts
+        for group in together
+        for counts in measure_together(
+            model,
+            [stream[task].dataset for task in group],
+            {name: build_attack(settings, config.seed) for name, settings in attacks.items()},
+            {name: settings.n_samples for name, settings in attacks.items()},
+            [derive_seed(config.seed, task) for task in group],
+            1024 if has_sieve else 256,
+        )
+    ]
 
 
 @contextmanager
@@ -83,8 +95,14 @@ class Measurements:
 
     def measure(self, config: Config, strategy: Strategy, stream: Any, task: int) -> None:
         """Record the state after `task`, on the evaluation `stream`."""
-        for seen in range(task + 1):
-            self._accuracies(config, strategy, stream[seen].dataset, task, seen)
+        is_last = task == config.n_tasks - 1
+        for tasks in [range(task + 1)] if is_last else [range(task), range(task, task + 1)]:
+            is_due = {"all": True, "ends": task in tasks, "last": is_last}
+            due = {n: s for n, s in config.attack_settings.items() if is_due[s.schedule]}
+            for seen, counts in zip(
+                tasks, counts_on_tasks(strategy.model, stream, tasks, due, config), strict=True
+            ):
+                self._record(config, counts, [*due], task, seen)
         if config.similarity_samples and config.method != "joint" and not config.is_routed:
             if self.probe is None:
                 self.probe = GradientProbe.record(
@@ -102,17 +120,14 @@ class Measurements:
             if hasattr(plugin, "decoupled_spaces"):
                 for name, value in DecoupledSpaces().read(plugin).items():
                     self.decoupling.setdefault(name, [0.0] * task).append(value)
-        if task == config.n_tasks - 1 and config.epsilons:
+        if is_last and config.epsilons:
             self._epsilon_curve(config, strategy, stream)
         self.tasks_measured = task + 1
 
-    def _accuracies(
-        self, config: Config, strategy: Strategy, dataset: Any, task: int, seen: int
+    def _record(
+        self, config: Config, counts: dict[str, Count], due: list[str], task: int, seen: int
     ) -> None:
         is_last = task == config.n_tasks - 1
-        is_due = {"all": True, "ends": is_last or task == seen, "last": is_last}
-        due = {n: s for n, s in config.attack_settings.items() if is_due[s.schedule]}
-        counts = counts_on_task(strategy.model, dataset, due, config.seed, seen)
         if len(due) < len(config.attacks):  # only all of them make the worst case
             counts = {name: count for name, count in counts.items() if name not in POOLED}
         size = config.n_tasks

@@ -18,7 +18,7 @@ from avalanche_dgp.harness.config.schema import AttackSettings, Config
 from avalanche_dgp.harness.report.tables import spell_budget
 from avalanche_dgp.harness.results import FILE_NAME, load_result
 from avalanche_dgp.harness.run import assembly, provenance
-from avalanche_dgp.harness.run.evaluation import counts_on_task, doubts_kept
+from avalanche_dgp.harness.run.evaluation import counts_on_tasks, doubts_kept
 from avalanche_dgp.harness.run.runner import CHECKPOINT_NAME, Run
 from avalanche_dgp.integration.checkpoint import load_weights
 from avalanche_dgp.metrics import Audit, audit
@@ -62,10 +62,8 @@ class FinishedRun:
         """Each name comes with the changes to its settings. The evaluation is also saved."""
         config, doubts = with_attacks(self.config, attacks), list[str]()
         with doubts_kept(doubts):
-            rows = [
-                counts_on_task(self.model, each.dataset, config.attack_settings, config.seed, task)
-                for task, each in enumerate(self.stream)
-            ]
+            tasks = range(len(self.stream))
+            rows = counts_on_tasks(self.model, self.stream, tasks, config.attack_settings, config)
         names = [name for name in rows[0] if name not in POOLED or config.attacks[1:]]
         accuracies = {n: [100 * row[n].correct / row[n].total for row in rows] for n in names}
         evaluation = Evaluation(
