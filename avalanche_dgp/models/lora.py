@@ -21,13 +21,18 @@ _KEYS_AND_VALUES = {"key", "value", "k_proj", "v_proj", "qkv"}
 
 
 def add_adapters(body: Features, x: Tensor, rank: int, targets: Sequence[str] | None) -> None:
-    usual = _usual_targets(body.network)
+    if not (usual := _usual_targets(body.network)):
+        raise OptionError("Adapters need linear layers or convolutions. Remove lora_rank.")
     chosen = list(options.patterns("lora_targets", targets or usual))
+    names = [name for name, _ in body.network.named_modules()]
+    for target in chosen:  # peft would pass over one that fits nothing
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            raise OptionError(f"lora_targets must name layers such as {usual[0]}, not {target!r}.")
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=chosen)
     try:
         peft.inject_adapter_in_model(config, body.network)
     except ValueError as error:
-        raise OptionError(f"lora_targets must name layers such as {usual[:1]}: {error}") from None
+        raise OptionError(f"lora_targets must name layers such as {usual[0]}: {error}") from None
     layers = {n: m for n, m in body.eval().network.named_modules() if isinstance(m, lora.LoraLayer)}
     with private_randomness("adapters"):
         _make_them_act(body, x, layers)

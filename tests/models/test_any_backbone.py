@@ -171,7 +171,7 @@ def test_what_cannot_be_repaired_is_refused_by_name(library):
         pretrained(library("torchvision/squeezenet1_1")[0])
     with pytest.raises(OptionError, match="cannot take images of 4 × 4"):
         pretrained(library("vit")[0], image_size=4)
-    network = nn.TransformerEncoderLayer(4, 2, 4)
+    network = nn.TransformerEncoderLayer(4, 2, 4)  # its attention uses the weight, not the layer
     with pytest.raises(OptionError, match="out_proj would never learn"):
         add_adapters(Features(network.requires_grad_(False)), torch.rand(2, 4), 2, ["out_proj"])
     for step in (lambda x: x.square(), lambda x: x.flip(2), lambda x: x - x.mean()):

@@ -234,4 +234,4 @@ def test_bad_input_names_the_remedy(source, tmp_path):
     with pytest.raises(OptionError, match="image classifier"):
         pretrained(tmp_path)
     with pytest.raises(OptionError, match="lora_targets must name"):
-        pretrained(source("vit"), lora_rank=2, lora_targets=["nothing"])
+        pretrained(source("vit"), lora_rank=2, lora_targets=["fc1", "nothing"])

@@ -1,6 +1,7 @@
 """Training in bfloat16. Weights, losses, projections and evaluation stay in float32."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from avalanche_dgp.errors import OptionError
 from avalanche_dgp.integration.adapter import logits_of
 from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.integration.plugin import Plugin, Strategy
+from avalanche_dgp.runtime.modes import differentiable_attention
 from avalanche_dgp.runtime.patching import patched
 
 
@@ -36,5 +38,7 @@ class HalfPrecision(Plugin):
 
 
 def _under_autocast(device: str, forward: Callable[..., Any], *args: Any) -> torch.Tensor:
-    with torch.autocast(device, torch.bfloat16):
+    # On a CPU, fused attention's backward pass is ten times slower in bfloat16.
+    attention = differentiable_attention() if device == "cpu" else nullcontext()
+    with torch.autocast(device, torch.bfloat16), attention:
         return logits_of(forward(*args)).float()
