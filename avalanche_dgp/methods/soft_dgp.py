@@ -17,6 +17,7 @@ from avalanche_dgp.core.moments import Moment
 from avalanche_dgp.core.projector import Projector
 from avalanche_dgp.core.subspace import Subspace
 from avalanche_dgp.integration.structure import weighted_part
+from avalanche_dgp.layers.adapters import Adapter
 from avalanche_dgp.layers.linear_map import LinearMap
 from avalanche_dgp.methods.automatic import AutomaticPlugin
 from avalanche_dgp.projection.method import PROTECTED, Method, Origin
@@ -31,11 +32,15 @@ from avalanche_dgp.runtime.randomness import generator
 # One number per layer needs fewer samples than a moment does.
 _FISHER_SAMPLES, _FISHER_BATCH = 256, 16
 _STEPS_PER_PULL = 16
+_STIFFNESS, _ON_ADAPTERS = 2000.0, 150.0
+# Marks the memory of an adapter.
+_ADAPTER = "adapter"
 
 
 @dataclass
 class SoftDGP(Method):
-    stiffness: float
+    stiffness: float = _STIFFNESS
+    on_adapters: float = _ON_ADAPTERS
     # The rate of a decay towards the task's first weights, along what the projector resists.
     pull = 0.005
     aims_adapters = True
@@ -43,20 +48,23 @@ class SoftDGP(Method):
     def observe(
         self, survey: Survey, layers: list[LinearMap], state: ProjectionState
     ) -> dict[str, Any]:
-        """For each layer, the moment of its inputs and its mean Fisher information."""
+        """For each layer: its inputs' moment, its mean Fisher information, if it is an adapter."""
         moments = survey.moments(layers, None, [layer.name for layer in layers])
         fisher = mean_fisher(survey, layers)
-        return {key: (own.inputs, fisher[layer_of(key)]) for key, own in moments.items()}
+        adapters = {layer.name for layer in layers if isinstance(layer, Adapter)}
+        return {k: (own.inputs, fisher[layer_of(k)], k in adapters) for k, own in moments.items()}
 
-    def remember(self, memory: Memory, seen: tuple[Moment, float]) -> Memory:
-        inputs, fisher = seen
+    def remember(self, memory: Memory, seen: tuple[Moment, float, bool]) -> Memory:
+        inputs, fisher, is_adapter = seen
         cost = self.protected(memory) if memory else Subspace.empty(inputs.width)
         if fisher and inputs.total:
             unit = fisher * inputs.width / inputs.total
             summed = Subspace(cost.basis, cost.energy / unit).accumulated(inputs)
             cost = Subspace(summed.basis, summed.energy * unit)
+        is_marked = _ADAPTER in memory if memory else is_adapter
+        mark = {_ADAPTER: torch.tensor(True)} if is_marked else {}
         # No direction is closed, so none needs float64.
-        return Subspace(cost.basis.float(), cost.energy).entries(PROTECTED)
+        return Subspace(cost.basis.float(), cost.energy).entries(PROTECTED) | mark
 
     def protected(self, memory: Memory) -> Subspace:
         """The eigenvectors and eigenvalues of C."""
@@ -65,7 +73,8 @@ class SoftDGP(Method):
 
     def projector(self, memory: Memory) -> Projector:
         cost = self.protected(memory)
-        return Projector(cost.basis, 1 - 1 / (1 + self.stiffness * cost.energy))
+        stiffness = self.on_adapters if _ADAPTER in memory else self.stiffness
+        return Projector(cost.basis, 1 - 1 / (1 + stiffness * cost.energy))
 
     def rules(self, constraints: list[Constraint], origin: Origin) -> Rules:
         """The projector acts on the gradient and again on the step, under any optimizer."""
@@ -101,7 +110,8 @@ class SoftDGPPlugin(AutomaticPlugin):
     """Keeps the robustness of old tasks, and closes no direction for good.
 
     Args:
-        stiffness: λ. Raise it to forget less, and lower it to learn more.
+        stiffness: λ. Raise it to forget less, and lower it to learn more. By default it is 2000,
+            and 150 on LoRA adapters.
         first_layer: "auto" gives the first layer a copy for each task label, and for inputs that
             lie far from the earlier ones. "shared" leaves the model as it is.
         new_classes: "auto" adds moment replay or a closed-form head if new classes come
@@ -115,7 +125,7 @@ class SoftDGPPlugin(AutomaticPlugin):
     def __init__(
         self,
         *,
-        stiffness: float = 2000.0,
+        stiffness: float | None = None,
         first_layer: str = "auto",
         new_classes: str = "auto",
         n_samples: int | None = 1000,
@@ -123,7 +133,9 @@ class SoftDGPPlugin(AutomaticPlugin):
         freeze: Patterns = (),
         seed: int = 0,
     ) -> None:
-        method = SoftDGP(options.positive("stiffness", stiffness))
+        method = SoftDGP()
+        if stiffness is not None:
+            method.stiffness = method.on_adapters = options.positive("stiffness", stiffness)
         super().__init__(
             method,
             first_layer,

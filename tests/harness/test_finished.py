@@ -120,6 +120,12 @@ def test_a_run_of_a_method_that_has_changed_is_neither_resumed_nor_pooled(tmp_pa
     assert {group.label for group in groups} == {"moment-replay", "moment-replay (revision=old)"}
 
 
+@pytest.mark.parametrize(("model", "has_changed"), [("timm/resnet18", True), ("convnet", False)])
+def test_a_released_run_of_a_librarys_model_counts_as_old(model, has_changed):
+    config = load_config("split-cifar100", {"model": model})
+    assert config.model_copy(update={"revision": 0}).is_outdated == has_changed
+
+
 def test_a_run_on_class_folders_that_were_sorted_as_text_opens(cli, tmp_path, monkeypatch):
     for number in range(12):
         for file in "abcde":

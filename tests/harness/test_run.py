@@ -103,13 +103,13 @@ def data(tmp_path_factory):
 @pytest.mark.parametrize("preset", preset_names())
 def test_every_preset_runs_at_reduced_size(cli, tmp_path, data, preset):
     settings, evaluation = ["train_samples=4", "lr=0.001"], "fgsm"
-    if preset == "lora-split-cifar100":  # its own model would be downloaded
+    if preset.startswith("lora-"):  # its own model would be downloaded
         tiny = write_tiny_model("dinov2", tmp_path / "tiny")
         settings += [f"model=pretrained/{tiny}", "model_options.image_size=16"]
         settings += ["options.soft-dgp.stiffness=1e12"]  # random keys hardly matter to the output
-    elif preset.startswith(("domain-", "class-")):  # a class needs 20 samples
+    if "domain-" in preset or "class-" in preset:  # a class needs 20 samples
         settings += ["dataset=digits", "classes_per_task=null", "train_samples=400"]
-        settings += ["model=mlp"] * ("cifar" in preset)
+        settings += ["model=mlp"] * (preset == "class-split-cifar100")
     elif preset == "authors-gpm-cifar100":  # batch statistics cannot be attacked on so few images
         settings, evaluation = [*settings, "attacks=[]"], "clean"
     elif preset == "authors-nscl-cifar100":  # a mean of noise is white, and so all null space

@@ -107,6 +107,28 @@ def test_soft_dgp_forgets_less_the_stiffer_it_is(source):
     assert stiff.drift < soft.drift / 10
 
 
+def test_adapters_have_a_default_stiffness_of_their_own_unless_their_state_is_older(source):
+    model = pretrained(source("dinov2"), image_size=16, n_classes=3, lora_rank=4, heads="shared")
+    plugin = SoftDGPPlugin()
+    strategy = strategy_of(model, [plugin], adamw)
+    first, second = benchmark_of(TASKS).train_stream[:2]
+    strategy.train(first)
+    name = adapters_of(model)[0].name
+
+    def stiffness(layer, plugin=plugin):
+        strength = plugin.projector(strategy.plugins[0].state.memories[layer]).strength[0]
+        return float(strength / (1 - strength) / strategy.plugins[0].subspaces()[layer].energy[0])
+
+    assert (stiffness(name), stiffness("head")) == pytest.approx((150, 2000))
+    assert stiffness(name, SoftDGPPlugin(stiffness=2000)) == pytest.approx(2000)
+    older = plugin.state_dict()
+    del older["memories"][name]["adapter"]
+    plugin.load_state_dict(older)
+    strategy.train(second)
+    assert stiffness(name) == pytest.approx(2000)
+    assert stiffness(adapters_of(model)[1].name) == pytest.approx(150)
+
+
 def test_the_ordinary_step_keeps_fused_attention_and_igr_needs_no_setting(source):
     model = per_task_first_layer(pretrained(source("dinov2"), image_size=16, n_classes=3))
     plugins = [exact_dgp(), AdversarialTrainingPlugin(FGSM(eps=0.01))]

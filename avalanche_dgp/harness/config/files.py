@@ -74,7 +74,8 @@ def load_whole_config(
         merged["attacks"] = [name.strip() for name in merged["attacks"].split(",")]
     for key in ("attacks", "epsilons", "augment"):  # all of their lines may be commented out
         merged[key] = [] if merged.get(key) is None else merged[key]
-    config = _validated(merged | {"revision": revision_of(method, merged.get("scenario", ""))})
+    revision = revision_of(method, *(str(merged.get(key)) for key in ("scenario", "model")))
+    config = _validated(merged | {"revision": revision})
     check_names(config)
     for name in aimed_at:
         _check_method(name, "Each key of per_method")

@@ -37,9 +37,12 @@ def parts_of(method: str) -> list[str]:
     return [source + colon + first, *others]
 
 
-def revision_of(method: str, scenario: str) -> int:
+def revision_of(method: str, scenario: str, model: str) -> int:
     adds_by_itself = scenario == "class" and method in ("dgp", "soft-dgp")
-    return adds_by_itself + sum(_REVISIONS.get(part, 0) for part in parts_of(method))
+    is_of_library = model.startswith(("pretrained/", "timm/", "torchvision/"))
+    return (
+        adds_by_itself + is_of_library + sum(_REVISIONS.get(part, 0) for part in parts_of(method))
+    )
 
 
 def base_method(method: str) -> str:
@@ -204,7 +207,7 @@ class Config(Settings):
 
     @property
     def is_outdated(self) -> bool:
-        return self.revision != revision_of(self.method, self.scenario)
+        return self.revision != revision_of(self.method, self.scenario, self.model)
 
     @property
     def is_routed(self) -> bool:

@@ -70,7 +70,7 @@ def run(
             return result
         if config.is_outdated:
             raise OptionError(
-                f"{config.method} has changed since. Build the config by load_config."
+                f"{config.method} or its model has changed since. Build the config by load_config."
             )
         if config.attacks or config.epsilons:
             require_running_statistics(job.model)

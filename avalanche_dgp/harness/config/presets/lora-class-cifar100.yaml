@@ -1,6 +1,5 @@
 # Adapters on a pretrained transformer, without task labels or stored samples. Not from a paper.
 extends: lora-split-cifar100
 scenario: class
-precision: bfloat16
 attack_settings:
   pgd: {schedule: last}
