@@ -20,6 +20,7 @@ from avalanche_dgp.harness.report.flags import flags
 from avalanche_dgp.harness.results import run_directory
 from avalanche_dgp.harness.run.catalog import build_plugins, check_options
 from avalanche_dgp.registry import DEFENSES, METHODS
+from avalanche_dgp.runtime.randomness import seed_everything
 from tests.support import ROOT, write_digits_as_mnist
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,11 +43,17 @@ def test_the_readme_example_and_the_guide_that_continues_it(tmp_path, monkeypatc
     exec(examples(ROOT / "README.md")[0], names)
     results = names["strategy"].evaluator.get_last_metrics()
     assert results["Adv_ACC/pgd/eval_phase/test_stream"] > 0.5  # the last task alone is a fifth
+    control = dict(names)
+    seed_everything(0)
+    first = examples(ROOT / "docs" / "use.md")[0].partition("print(")[0]
+    exec(first.replace("SoftDGPPlugin(), ", ""), control)
+    seed_everything(0)
     for page in ("use", "architecture"):
         for example in examples(ROOT / "docs" / f"{page}.md"):
             exec(example, names)
     assert names["results"]["Adv_ACC/clean/eval_phase/test_stream"] > 0.9
-    assert names["results"]["Adv_BWT/pgd/eval_phase/test_stream"] > -0.03
+    change = "Adv_BWT/pgd/eval_phase/test_stream"
+    assert names["results"][change] > control["results"][change] / 2
 
 
 def test_the_added_method_is_known_to_the_bench(monkeypatch):
@@ -107,13 +114,12 @@ def test_the_config_of_the_bench_page_loads(tmp_path):
 
 
 def test_the_options_in_the_api_page_are_those_of_the_plugins():
-    text, checked = (ROOT / "docs" / "api.md").read_text(), []
+    text, checked, listed = (ROOT / "docs" / "api.md").read_text(), [], set()
     for name, cell in re.findall(r"^\| `(\w+Plugin)\S*` \|(.*)\|$", text, re.MULTILINE):
-        listed = set(re.findall(r"`([a-z_]+)`", cell))
-        parameters = inspect.signature(kind := getattr(avalanche_dgp, name)).parameters
+        listed = set(re.findall(r"`([a-z_]+)`", cell)) | (listed if "those" in cell else set())
+        parameters = inspect.signature(getattr(avalanche_dgp, name)).parameters
         real = {n for n, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
-        inherited = set(inspect.signature(kind.__mro__[1]).parameters) if "those" in cell else set()
-        assert real - inherited - {"n_samples", "exclude", "freeze", "seed"} <= listed <= real, name
+        assert real - {"n_samples", "exclude", "freeze", "seed"} <= listed <= real, name
         checked.append(name)
     assert checked
 

@@ -56,6 +56,9 @@ def for_new_classes(strategy: Strategy, may_replay: bool) -> tuple[str, float | 
         return "", None
     x, extras = (batch := first_samples(strategy, 2)).x, batch.extras
     is_plain = x.is_floating_point() and not extras and x[0].numel() <= _MOST_VALUES
+    may_replay &= not any(
+        getattr(plugin, "masks_old_classes", False) for plugin in strategy.plugins
+    )
     if not (may_replay and is_plain and len(classes) > 1):
         return HEAD, None
     accuracy = _accuracy_of_gaussians(strategy, [*classes.values()])

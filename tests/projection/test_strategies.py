@@ -87,7 +87,8 @@ OPTIONS = {
     "CoPE": {"mem_size": 8, "n_classes": 4, "p_size": 4},
     "MIR": {"mem_size": 6, "subsample": 4, "batch_size_mem": 2},
     "ER_ACE": REPLAY,
-    "ER_AML": {**REPLAY, "train_mb_size": 2},
+    # By default it crashes, without any plugin, if its draw has no negative of the batch's task.
+    "ER_AML": {**REPLAY, "train_mb_size": 2, "same_task_neg": False},
     "DER": REPLAY,
     "FeatureReplay": REPLAY,
     "SCR": {**REPLAY, "criterion": None},

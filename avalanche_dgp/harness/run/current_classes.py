@@ -15,7 +15,7 @@ from avalanche_dgp.runtime.patching import patched
 class CurrentClassesOnly(Plugin):
     """Goes first, so that it covers a step's attack too. Evaluation sees every class so far."""
 
-    leaves_gradients_alone = True
+    leaves_gradients_alone = masks_old_classes = True
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         if trains_old_classes(strategy):
