@@ -28,6 +28,7 @@ from avalanche_dgp.integration.structure import (
     weighted_part,
 )
 from avalanche_dgp.integration.summaries import large_classes
+from avalanche_dgp.layers.adapters import adapters_of
 from avalanche_dgp.layers.cut import input_of
 from avalanche_dgp.models.closed_form import ClosedFormHead, masked
 from avalanche_dgp.models.task_routing import MASK_VALUE
@@ -48,6 +49,8 @@ _REFUSALS = {"JointTraining": "it weighs all classes alike as it is"} | {
 _ATTACKED_SAMPLES, _MOST_FEATURES = 1000, 8192
 # Past this gap between the two best scores, a softmax saturates and attacks get no gradient.
 _WIDEST_GAP = 5.0
+# The anchor is calibrated on the very samples that it was fitted to, and so is too sure of them.
+_ANCHOR_SCALE = 0.5
 
 
 @METHODS.register("closed-head")
@@ -56,6 +59,7 @@ class ClosedFormHeadPlugin(Plugin):
 
     The model's last linear layer is trained as usual, on the experience's own classes unless the
     strategy rehearses. Between experiences a `ClosedFormHead` answers in its place.
+    LoRA adapters train against a fixed closed form of all classes instead.
     A class of under 20 distinct samples is refused.
 
     Args:
@@ -110,7 +114,7 @@ class ClosedFormHeadPlugin(Plugin):
         self._refit = _Refit(self, strategy, self.head_of(strategy), self._classes)
         life, closed = lifetimes(strategy), self._refit.closed
         life.experience.push(partial(self._close_experience, closed.get()))
-        closed.set(None)
+        closed.set(self._refit.anchor)
         classes = online.classes(strategy.experience)
         if not trains_old_classes(strategy):
             life.in_steps(partial(patched, closed, "only", classes))
@@ -177,11 +181,13 @@ class _Refit:
             b.y.cpu() for data, own in self._stored for b in task_batches(data, own, 128, strategy)
         ]
         self._labels = torch.cat([torch.full_like(self._y, -1), *stored])
-        if self.earlier is not None:
+        is_anchored = bool(adapters_of(strategy.model)) and not trains_old_classes(strategy)
+        if self.earlier is not None or is_anchored:
             self._before = self._with_stored(self._features(self._members))
+        self.anchor = from_main_rank(self._anchor()) if is_anchored else None
 
     def __call__(self) -> ClassMoments:
-        self.closed.set(None)
+        self.closed.set(self.anchor)
         after, step = self._features(self._members), -(-len(self._y) // _ATTACKED_SAMPLES)
         require_finite("the head", after)
         self._probe, moves = self._features(self._members[:2]), None
@@ -189,9 +195,7 @@ class _Refit:
             moves = (
                 self._features(self._members[::step], kind=AttackedSurvey) - after[::step]
             ) * self._plugin.caution**0.5
-        with private_randomness("head", self._plugin.seed):
-            by_class = {label: after[self._y == label] for label in self._y.unique().tolist()}
-            moments = ClassMoments.fit(by_class, self._plugin.rank, moves)
+        moments = self._fitted(after, moves)
         if self.earlier is not None:
             moments = self.earlier.carried(
                 self._before, self._with_stored(after), self._labels
@@ -204,6 +208,19 @@ class _Refit:
 
     def is_stale(self) -> bool:
         return from_main_rank(not self._features(self._members[:2]).allclose(self._probe))
+
+    def _anchor(self) -> Discriminant:
+        """A linear head on the features as they are, so that training meets the old classes too."""
+        require_finite("the head", features := self._before[: len(self._y)])
+        moments = self._fitted(features, None)
+        moments = moments if self.earlier is None else self.earlier.joined(moments)
+        linear = moments._replace(factors=0 * moments.factors)
+        return _calibrated(linear, features, self._y).scaled(_ANCHOR_SCALE)
+
+    def _fitted(self, features: Tensor, moves: Tensor | None) -> ClassMoments:
+        with private_randomness("head", self._plugin.seed):
+            by_class = {label: features[self._y == label] for label in self._y.unique().tolist()}
+            return ClassMoments.fit(by_class, self._plugin.rank, moves)
 
     def _with_stored(self, features: Tensor) -> Tensor:
         return torch.cat([features, *(self._features(own, data) for data, own in self._stored)])

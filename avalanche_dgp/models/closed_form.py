@@ -49,7 +49,9 @@ class ClosedFormHead(nn.Module):
         if len((discriminant := self.get()).labels):
             with torch.autocast(features.device.type, enabled=False):
                 features = features.to(discriminant.weight)
-                return discriminant.scores(features, trained.shape[1], MASK_VALUE).to(trained)
+                scores = discriminant.scores(features, trained.shape[1], MASK_VALUE).to(trained)
+            # A step needs a graph even if nothing below the head can train.
+            return scores + 0 * trained if self.training else scores
         return trained if self.only is None else masked(trained, self.only)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
