@@ -50,8 +50,8 @@ class ClosedFormHead(nn.Module):
             with torch.autocast(features.device.type, enabled=False):
                 features = features.to(discriminant.weight)
                 scores = discriminant.scores(features, trained.shape[1], MASK_VALUE).to(trained)
-            # A step needs a graph even if nothing below the head can train.
-            return scores + 0 * trained if self.training else scores
+            # This adds 0, and gives a step its graph even if nothing below the head can train.
+            return scores + trained[:, :0].sum()
         return trained if self.only is None else masked(trained, self.only)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from avalanche.models import IncrementalClassifier
@@ -38,6 +39,13 @@ def network():
 
 def growing():
     return nn.Sequential(*network()[:-1], IncrementalClassifier(48))
+
+
+def adapted():
+    config = peft.LoraConfig(r=4, target_modules=["1"])
+    model = peft.inject_adapter_in_model(config, network())
+    model[-1].requires_grad_()
+    return model
 
 
 def trained(model, plugins, count=5):
@@ -110,6 +118,8 @@ def test_no_sample_lies_in_the_span_of_the_stored_moments():
         (network, lambda: [FrozenPlugin()]),
         (growing, lambda: [LwFPlugin()]),
         (network, lambda: [ReplayPlugin(100)]),
+        (adapted, lambda: [SoftDGPPlugin(new_classes="alone")]),
+        (adapted, lambda: [FrozenPlugin()]),
     ],
 )
 def test_it_keeps_old_classes_beside_any_method(model, others):
@@ -120,13 +130,26 @@ def test_it_keeps_old_classes_beside_any_method(model, others):
     assert with_it > max(0.5, without + 0.15)
 
 
+@pytest.mark.parametrize(("build", "rivals"), [(adapted, 4), (network, 2)])
+def test_only_adapters_train_against_the_old_classes_too(build, rivals):
+    steps = []
+    strategy = trained(build(), [ClosedFormHeadPlugin()], 1)
+    strategy.plugins.append(
+        plugin_with(after_forward=lambda s: steps.append((s.mb_output, s.mb_y)))
+    )
+    strategy.train(STREAM.train_stream[1])
+    logits, y = steps[0]
+    assert (logits > -1000).sum(1).eq(rivals).all()
+    assert ((logits.argmax(1) == y).float().mean() > 0.9) == (build is adapted)  # before any step
+
+
 def test_attacks_can_use_its_scores():
     model = trained(network(), [ClosedFormHeadPlugin()]).model
     report = audit(model, STREAM.test_stream[0].dataset, eps=0.1, n_samples=20, queries=100)
     assert report.passed, report
 
 
-@pytest.mark.parametrize("build", [network, growing])
+@pytest.mark.parametrize("build", [network, growing, adapted])
 def test_a_checkpoint_and_a_model_file_hold_it(build, tmp_path):
     first = trained(build(), [ClosedFormHeadPlugin()], 2)
     save_checkpoint(first, tmp_path / "run.pt")
