@@ -57,6 +57,8 @@ class Outlook(NamedTuple):
     has_new_labels: bool = False
     repeats_labels: bool = False
     has_unlabelled_classes: bool = False
+    # No class comes under two labels.
+    splits_classes: bool = False
 
     @classmethod
     def of(cls, experience: Any) -> "Outlook":
@@ -68,7 +70,8 @@ class Outlook(NamedTuple):
                 repeats |= label in seen
                 adds_classes |= label in seen and not seen[label] >= {*classes(each)}
                 seen.setdefault(label, set()).update(classes(each))
-        return cls(len(seen) > 1, repeats, adds_classes)
+        are_apart = 0 < sum(map(len, seen.values())) == len(set().union(*seen.values()))
+        return cls(len(seen) > 1, repeats, adds_classes, len(seen) > 1 and are_apart)
 
 
 def position_in_stream(experience: Any) -> int:

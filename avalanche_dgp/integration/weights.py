@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from avalanche_dgp.errors import StateError
 from avalanche_dgp.integration.structure import base_model
 from avalanche_dgp.layers.adapters import adapters_of, save_whole
-from avalanche_dgp.models import closed_form
+from avalanche_dgp.models import closed_form, own_classes
 from avalanche_dgp.models.per_task import PerTask, with_copies
 from avalanche_dgp.models.task_routing import MethodWrapper
 
@@ -48,9 +48,11 @@ def _add_parts(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         prefix = f"{path}.".removeprefix(".")
         if f"{prefix}{closed_form.NAME}.labels" in state:
             closed_form.ClosedFormHead.of(module)
+        inner = path.removeprefix("model." * isinstance(model, MethodWrapper))
         if f"{prefix}routes.means" in state and not isinstance(module, PerTask):
-            is_wrapped = isinstance(model, MethodWrapper)
-            with_copies(base_model(model), path.removeprefix("model." * is_wrapped))
+            with_copies(base_model(model), inner)
+        if f"{prefix}{own_classes.NAME}.pairs" in state:
+            own_classes.OwnClasses.of(base_model(model), inner)
 
 
 def _expect_merged_adapters(model: nn.Module, state: Mapping[str, Tensor]) -> None:

@@ -17,6 +17,7 @@ from avalanche_dgp.methods import needs
 from avalanche_dgp.methods.closed_head import ClosedFormHeadPlugin
 from avalanche_dgp.methods.moment_replay import MomentReplayPlugin
 from avalanche_dgp.methods.router import FirstLayerRoutes
+from avalanche_dgp.models.own_classes import OwnClasses
 from avalanche_dgp.models.per_task import LabelWrapper, PerTask, with_copies
 from avalanche_dgp.projection.method import Method
 from avalanche_dgp.projection.plugin import ProjectionPlugin, if_in_strategy
@@ -76,6 +77,10 @@ class AutomaticPlugin(ProjectionPlugin):
 
     @if_in_strategy
     def before_training_exp(self, strategy: Strategy) -> None:
+        if self._needs is not None and self._needs.new_classes == needs.MASKS:
+            own = OwnClasses.of(base_model(strategy), self._needs.first_layer)
+            for label in online.task_labels(strategy.experience) or {0}:
+                own.add(label, online.classes(strategy.experience))
         super().before_training_exp(strategy)
         self._pass_on("before_training_exp", strategy)
 
@@ -93,7 +98,11 @@ class AutomaticPlugin(ProjectionPlugin):
         if self._adds_plugin and outlook.has_unlabelled_classes and not outlook.has_new_labels:
             return needs.Needs("", False, *needs.for_new_classes(strategy, self.may_replay))
         if self._adds_copies and (outlook.has_new_labels or outlook.repeats_labels):
-            return needs.Needs(*needs.for_first_layer(strategy, self.setup, outlook))
+            layer, splits = needs.for_first_layer(strategy, self.setup, outlook)
+            masks = layer and self._adds_plugin and outlook.splits_classes
+            return needs.Needs(
+                layer, splits, needs.MASKS * bool(masks and needs.can_mask(strategy))
+            )
         return needs.Needs()
 
     def _prepare_copies(self, strategy: Strategy, name: str) -> None:

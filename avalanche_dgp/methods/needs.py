@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 import torch
+from avalanche.models import MultiTaskModule
+from torch import Tensor, nn
 
 from avalanche_dgp.core.discriminant import ClassMoments
 from avalanche_dgp.core.mixture import LEAST_SAMPLES
@@ -21,10 +23,11 @@ from avalanche_dgp.models.network import Network
 from avalanche_dgp.models.per_task import PerTask
 from avalanche_dgp.projection.planning import Setup, plan_of
 from avalanche_dgp.projection.state import ProjectionState
+from avalanche_dgp.projection.survey import are_classes
 from avalanche_dgp.runtime.modes import evaluating
 from avalanche_dgp.runtime.randomness import private_randomness
 
-HEAD, REPLAY = "a closed-form head", "moment replay"
+HEAD, REPLAY, MASKS = "a closed-form head", "moment replay", "a mask for each task label"
 # Gaussians stand in for the inputs if they classify this share of held-out ones.
 _STAND_IN = 0.95
 # These keep a rate for each weight, or call a part of the model without a task label.
@@ -36,7 +39,7 @@ class Needs(NamedTuple):
     # The layer that gets copies, and whether far-off inputs earn one as a new label does.
     first_layer: str = ""
     splits: bool = False
-    # HEAD, REPLAY or nothing, and the measurement behind that choice.
+    # HEAD, REPLAY, MASKS or nothing, and the measurement behind that choice.
     new_classes: str = ""
     gaussians: float | None = None
     # The strategy rehearses by itself, so the projection should leave it room.
@@ -63,6 +66,18 @@ def for_new_classes(strategy: Strategy, may_replay: bool) -> tuple[str, float | 
         return HEAD, None
     accuracy = _accuracy_of_gaussians(strategy, [*classes.values()])
     return REPLAY if accuracy >= _STAND_IN else HEAD, accuracy
+
+
+def can_mask(strategy: Strategy) -> bool:
+    """Whether the output holds the logits of one shared head, which are safe to mask."""
+    model, loss = base_model(strategy), strategy._criterion
+    batch = first_samples(strategy, 2).select(slice(2))
+    is_plain = isinstance(loss, nn.CrossEntropyLoss) and not loss.label_smoothing
+    if isinstance(model, MultiTaskModule) or not is_plain:
+        return False
+    with evaluating(model), torch.no_grad(), private_randomness("needs"):
+        output = batch.call(model).output(batch.x.clone())
+    return isinstance(output, Tensor) and are_classes(output)
 
 
 def _accuracy_of_gaussians(strategy: Strategy, classes: list[list[int]]) -> float:

@@ -5,9 +5,11 @@ import pickle
 
 import pytest
 import torch
+from avalanche.benchmarks import nc_benchmark
 from avalanche.models import MTSimpleMLP, SimpleMLP
 from avalanche.training.plugins import ReplayPlugin
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from avalanche_dgp import (
     DGPPlugin,
@@ -24,10 +26,20 @@ from avalanche_dgp.metrics import measure_robustness
 from experiments.stock_matrix import Cell, run
 from tests.support import benchmark_of, mlp, random_tasks, strategy_of, write_digits_as_mnist
 
+
+def dataset_of(part):
+    dataset = TensorDataset(part.x, part.y)
+    dataset.targets = part.y.tolist()
+    return dataset
+
+
 DIGITS = load_digits()
-X = DIGITS.test.x[:30].float() / 255
+X = DIGITS.test.x[:30]
 LABELLED, DOMAINS = (permuted_benchmark(DIGITS, 3, scenario=s) for s in ("task", "domain"))
 CLASSES = split_benchmark(DIGITS, 5, scenario="class")
+PAIRS = nc_benchmark(
+    *(dataset_of(part) for part in (DIGITS.train, DIGITS.test)), 5, task_labels=True, seed=0
+)
 
 
 def plain():
@@ -113,6 +125,40 @@ def test_a_label_that_comes_back_goes_on_learning():
     assert min(accuracy(model, experience) for experience in DOMAINS.test_stream) > 0.75
 
 
+@pytest.mark.parametrize("plugin", [DGPPlugin, SoftDGPPlugin])
+def test_labels_with_classes_of_their_own_mask_the_others(plugin):
+    strategy = trained(model := plain(), [plugin := plugin()], PAIRS)
+    assert "New classes: a mask for each task label" in plugin.summary()
+    labels = torch.arange(30) % 5
+    for logits, label in zip(strategy.model.eval()(X, labels), labels.tolist(), strict=True):
+        own = PAIRS.train_stream[label].classes_in_this_experience
+        assert (logits > -1000).nonzero()[:, 0].tolist() == sorted(own)
+    assert min(accuracy(strategy, experience) for experience in PAIRS.test_stream) > 0.9
+    # Without a label, the route tells it.
+    x, y = DIGITS.test.x, DIGITS.test.y
+    is_right = pickle.loads(pickle.dumps(model))(x).argmax(1) == y
+    assert is_right.float().mean() > 0.85
+    assert torch.export.export(model, (X,)).module()(X).allclose(model(X), atol=1e-4)
+    counts = measure_robustness(model, dataset_of(DIGITS.test), {"pgd": PGD(eps=0.01)})
+    assert counts["clean"].accuracy == pytest.approx(is_right.float().mean())
+    assert 0.5 < counts["pgd"].accuracy < counts["clean"].accuracy
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "options", "criterion"),
+    [
+        (LABELLED, {}, nn.CrossEntropyLoss()),
+        (PAIRS, {"new_classes": "alone"}, nn.CrossEntropyLoss()),
+        (PAIRS, {}, nn.CrossEntropyLoss(label_smoothing=0.1)),
+        (PAIRS, {}, nn.MultiMarginLoss()),
+    ],
+)
+def test_otherwise_nothing_is_masked(benchmark, options, criterion):
+    strategy = strategy_of(plain(), [SoftDGPPlugin(**options)], criterion=criterion)
+    strategy.train(benchmark.train_stream[0])
+    assert strategy.model(X, 0).min() > -1000
+
+
 def test_the_choice_for_new_classes_follows_the_data():
     noise = benchmark_of(random_tasks(sizes=(200, 200), classes=((0, 1), (2, 3))), "zero")
     for plugin, model, benchmark, others, choice in [
@@ -132,6 +178,7 @@ def test_the_choice_for_new_classes_follows_the_data():
     [
         (plain, SoftDGPPlugin, LABELLED),
         (multi_task, DGPPlugin, LABELLED),
+        (plain, SoftDGPPlugin, PAIRS),
         (plain, DGPPlugin, DOMAINS),
         (plain, DGPPlugin, CLASSES),
         (plain, SoftDGPPlugin, CLASSES),
@@ -139,7 +186,7 @@ def test_the_choice_for_new_classes_follows_the_data():
 )
 def test_what_was_added_is_stored_and_resumed(build, plugin, benchmark, tmp_path):
     def output(model):
-        return model.eval()(X, *[1] * (benchmark is LABELLED))
+        return model.eval()(X, *[1] * (benchmark in (LABELLED, PAIRS)))
 
     first, second = (trained(build(), [plugin()], benchmark, count) for count in (2, 0))
     save_checkpoint(first, tmp_path / "run.pt")
@@ -152,7 +199,7 @@ def test_what_was_added_is_stored_and_resumed(build, plugin, benchmark, tmp_path
     )
 
 
-@pytest.mark.parametrize("benchmark", [DOMAINS, CLASSES], ids=["routes", "head"])
+@pytest.mark.parametrize("benchmark", [DOMAINS, CLASSES, PAIRS], ids=["routes", "head", "masks"])
 def test_a_plain_state_dict_loads_into_a_fresh_model(benchmark, tmp_path):
     trained(model := plain(), [DGPPlugin()], benchmark, 2)
     torch.save(model.state_dict(), tmp_path / "weights.pt")

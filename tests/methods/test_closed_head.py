@@ -29,7 +29,7 @@ from avalanche_dgp.metrics import audit, measure_robustness
 from tests.support import ROOT, benchmark_of, mlp, plugin_with, random_tasks, strategy_of
 
 STREAM = split_benchmark(load_digits(), 5, scenario="class")
-DIGITS = load_digits().test.x[:40].float() / 255
+DIGITS = load_digits().test.x[:40]
 
 
 def network():

@@ -292,16 +292,18 @@ def test_two_projection_plugins_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("kind", ["new classes", "new labels", "new domains"])
+@pytest.mark.parametrize(
+    "kind", ["new classes", "new labels", "new domains", "new classes, new labels"]
+)
 # PNN needs task labels, and GSS fails on this data without any plugin.
 @pytest.mark.parametrize("name", sorted({*OPTIONS} - DGP_REFUSES - {"PNNStrategy", "GSS_greedy"}))
 def test_what_dgp_adds_by_itself_works_on_every_strategy(name, kind):
-    tasks = random_tasks((1, 6, 6), (40, 40), ((0, 1), (2, 3))[: 1 + (kind == "new classes")])
+    tasks = random_tasks((1, 6, 6), (40, 40), ((0, 1), (2, 3))[: 1 + ("classes" in kind)])
     data = [TensorDataset(x + task / 2, y) for task, (x, y) in enumerate(tasks)]
     for each in data:
         each.targets = each.tensors[1].tolist()
-    same = {"class_ids_from_zero_in_each_exp": kind != "new classes", "shuffle": False}
-    benchmark = nc_benchmark(data, data, 2, kind == "new labels", one_dataset_per_exp=True, **same)
+    same = {"class_ids_from_zero_in_each_exp": "classes" not in kind, "shuffle": False}
+    benchmark = nc_benchmark(data, data, 2, "labels" in kind, one_dataset_per_exp=True, **same)
     strategy = build(name, [plugin := DGPPlugin()])
     strategy.train_epochs = 1
     for experience in benchmark.train_stream:
