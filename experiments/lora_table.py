@@ -1,28 +1,23 @@
-"""DINOv2 with adapters on Split CIFAR-100, with task labels and without."""
+"""DINOv2 with adapters on CIFAR-100 without task labels: soft DGP and its rivals."""
 
 from typing import Any
 
 from common import experiment
-from lora_search import BACKBONE, STIFFNESS
 
-METHODS = ["sgd", "gpm", "dgp", "soft-dgp"]
-# Without task labels, a task's figure also falls as classes are added, so BWT is not forgetting.
-_CLASS = {"scenario": "class", "attack_settings.pgd.schedule": "last"}
-_BACKBONE = BACKBONE | {"layer_lr.*head": 0.008, "attack_settings.pgd.schedule": "last"}
+_OWN = "experiments.variants.pretrained:"
 _ROWS: list[dict[str, Any]] = [
-    *({"method": method} for method in METHODS),
-    *({"method": m, "attack_settings.pgd.schedule": "last"} for m in ("frozen", "separate")),
-    *({"method": method} | _CLASS for method in ("sgd", "gpm")),
-    *({"method": "soft-dgp", STIFFNESS: 150} | own for own in ({}, _CLASS)),
-    _BACKBONE,
-    _BACKBONE | _CLASS,
+    {"method": "soft-dgp", "attacks": ["pgd", "sieve"]},
+    *({"method": f"{_OWN}{name}+closed-head"} for name in ("FrozenBackbone", "FirstTaskOnly")),
+    {"method": f"{_OWN}RanPAC", "defense": "none"},
+    *({"method": method} for method in (f"{_OWN}HardenedRanPAC", "sgd", "gpm")),
+    {"method": "joint", "loss_classes": "seen"},
 ]
 experiment(
     "lora",
     __doc__,
-    ["lora-split-cifar100"],
-    [*METHODS, "frozen", "separate"],
-    seeds=[0],
+    ["lora-class-cifar100"],
+    [row["method"] for row in _ROWS],
+    seeds=range(3),
     settings={},
     candidates=_ROWS,
 )

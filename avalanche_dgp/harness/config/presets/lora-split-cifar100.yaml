@@ -1,6 +1,5 @@
 # Adapters on a pretrained transformer, at a size that one core can train. Not from a paper: the
-# rates were chosen on validation data, by experiments/lora_search.py. Soft DGP did
-# better there with options.soft-dgp.stiffness=150.
+# rates were chosen on validation data, by experiments/lora_search.py.
 extends: split-cifar100
 method: soft-dgp
 defense: adversarial
