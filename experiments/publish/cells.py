@@ -13,6 +13,8 @@ METHODS = {"agem": "A-GEM", "frozen": "`frozen`", "soft-dgp": "Soft DGP", "lwf":
 METHODS |= {"replay": "Replay", "separate": "A network per task", "joint": "Joint training"}
 METHODS |= {"router": "Router", "moment-replay": "Moment replay"}
 METHODS |= {"adam-nscl": "Adam-NSCL", "adns": "AdNS", "closed-head": "head", "sgd": "Fine-tuning"}
+METHODS |= {"FrozenBackbone": "Frozen backbone", "FirstTaskOnly": "First task only"}
+METHODS |= {"RanPAC": "RanPAC", "HardenedRanPAC": "RanPAC, hardened"}
 EVALUATIONS = {
     "clean": "Clean",
     "pgd": "PGD",
