@@ -13,7 +13,7 @@ _HEADER = ["Model", "Stream", "Task labels", "No plugin", "DGP", "Soft DGP"]
 
 def matrix() -> str:
     rows = [[*_HEADER, "Missed goals"]]
-    return grid(rows + [[*_row(cell), "; ".join(misses(cell, _scores(cell)))] for cell in _run()])
+    return grid(rows + [[*_row(cell), "; ".join(misses(cell, _scores(cell)))] for cell in CELLS])
 
 
 def short_matrix() -> str:
@@ -42,16 +42,10 @@ def misses(cell: Cell, scores: Scores) -> list[str]:
     return found
 
 
-def _run() -> list[Cell]:
-    return [cell for cell in CELLS if _scores(cell)]
-
-
 def _scores(cell: Cell) -> Scores:
     runs = [json.loads(path.read_text("utf-8")) for path in RESULTS.glob("stock-matrix/*.json")]
     own = [run["scores"] for run in runs if cell == tuple(map(run.get, Cell._fields))]
-    return {
-        m: {k: mean(run[m][k] for run in own) for k in own[0][m]} for run in own[:1] for m in run
-    }
+    return {m: {k: mean(run[m][k] for run in own) for k in own[0][m]} for m in own[0]}
 
 
 def _shown(cell: Cell, methods: list[str]) -> list[str]:
