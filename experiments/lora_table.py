@@ -5,12 +5,12 @@ from typing import Any
 from common import experiment
 
 _OWN = "experiments.variants.pretrained:"
+_HARDENED = ["FrozenBackbone+closed-head", "FirstTaskOnly+closed-head", "HardenedRanPAC"]
 _ROWS: list[dict[str, Any]] = [
     {"method": "soft-dgp", "attacks": ["pgd", "sieve"]},
-    *({"method": f"{_OWN}{name}+closed-head"} for name in ("FrozenBackbone", "FirstTaskOnly")),
+    *({"method": _OWN + name, "options.adversarial.warmup": 0.1} for name in _HARDENED),
     {"method": f"{_OWN}RanPAC", "defense": "none"},
-    *({"method": method} for method in (f"{_OWN}HardenedRanPAC", "sgd", "gpm")),
-    {"method": "joint", "loss_classes": "seen"},
+    *({"method": method} for method in ("sgd", "gpm")),
 ]
 experiment(
     "lora",

@@ -6,8 +6,7 @@ attack_settings:
   pgd: {schedule: last}
   sieve: {kind: sieve, eps: 2/255, n_samples: 34, schedule: last}
 
-options:
-  adversarial: {warmup: 0.1}
-
 per_method:
-  soft-dgp: {later_lr: 0.0015, options: {soft-dgp: {stiffness: 50}}}
+  soft-dgp:
+    later_lr: 0.0015
+    options: {soft-dgp: {stiffness: 50}, adversarial: {warmup: 0.1}}
