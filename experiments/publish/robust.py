@@ -37,7 +37,7 @@ def ranked(groups: Sequence[Group]) -> list[Group]:
     )
 
 
-def scores(*folders: Sequence[Group]) -> str:
+def scores(*folders: Sequence[Group], with_memory: bool = True) -> str:
     groups = ranked([group for folder in folders for group in folder])
     columns: dict[str, Column] = {"Stream": _stream} if len({*map(_stream, groups)}) > 1 else {}
     columns |= {"Method": lambda group: method_name(group.method), "Seeds": seed_count}
@@ -46,9 +46,14 @@ def scores(*folders: Sequence[Group]) -> str:
             columns[title] = score(name, "acc")
     if all(group.score("pgd", "bwt") for group in groups if group.method != "joint"):
         columns["BWT, PGD"] = score("pgd", "bwt")
-    if any(group.runs[0].stored_bytes for group in groups):
+    if with_memory and any(group.runs[0].stored_bytes for group in groups):
         columns["Memory, MB"] = lambda group: megabytes(group, "memory")
     return markdown(groups, columns)
+
+
+def accuracies(groups: Sequence[Group]) -> str:
+    """For rows such as RanPAC's, whose memory the bench cannot count."""
+    return scores(groups, with_memory=False)
 
 
 def headline(groups: Sequence[Group]) -> str:
