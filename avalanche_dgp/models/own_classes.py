@@ -44,6 +44,7 @@ class OwnClasses(nn.Module):
 
     def forward(self, logits: Tensor) -> Tensor:
         """A label that was never trained keeps every class."""
+        assert self.labels is not None
         is_own, self.labels = self.pairs[:, 0] == self.labels, None
         kept = torch.zeros_like(logits).index_add(1, self.pairs[:, 1], is_own.to(logits))
         return logits.masked_fill((kept == 0) & is_own.any(1, keepdim=True), MASK_VALUE)
