@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from avalanche_dgp.projection.experience import Experience
 
 from avalanche_dgp import DGPPlugin
 from avalanche_dgp.harness.run.assembly import build_strategy
-from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.layers.linear_map import linear_maps
+from avalanche_dgp.projection.advice import Advice
+from avalanche_dgp.projection.reservoir import Reservoir
+from avalanche_dgp.projection.task import Task
 
 from .setups import Ratio, in_turns, seconds, setup
 from .textbook import update_memory
@@ -35,24 +35,21 @@ def _compare(network: str, rounds: int) -> dict[str, float]:
     plugin = DGPPlugin(**options)
     strategy = build_strategy(config, model, [plugin], torch.device("cpu"))
     strategy.train(first)
-    state = plugin.state_dict()
+    state = plugin.state
     strategy.train(second)
     x = [torch.stack([sample[0] for sample in task.dataset]) for task in (first, second)]
-    bases = {name: np.zeros((width, 0), np.float32) for name, width in state["widths"].items()}
+    bases = {name: np.zeros((width, 0), np.float32) for name, width in state.widths.items()}
     update_memory(model, x[0], 0, bases, options["threshold"])
 
     def ours() -> float:
-        plugin.load_state_dict(state)
         strategy.experience = second
-        experience = Experience(plugin, strategy, None)
+        task = Task(plugin.setup, strategy, Advice())
 
         def update() -> None:
-            experience.end()
-            layers = [layer for layer in linear_maps(model) if layer.name in bases]
-            plugin.constraints(layers, plugin.state)  # the textbook builds its projectors too
+            for memory in task.remembered(state, Reservoir.of_whole(second)).memories.values():
+                plugin.projector(memory)  # the textbook builds its projectors too
 
-        with lifetimes(strategy).experience:
-            return seconds(update)
+        return seconds(update)
 
     def textbook() -> float:
         return seconds(
