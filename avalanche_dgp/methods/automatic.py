@@ -99,10 +99,9 @@ class AutomaticPlugin(ProjectionPlugin):
             return needs.Needs("", False, *needs.for_new_classes(strategy, self.may_replay))
         if self._adds_copies and (outlook.has_new_labels or outlook.repeats_labels):
             layer, splits = needs.for_first_layer(strategy, self.setup, outlook)
-            masks = layer and self._adds_plugin and outlook.splits_classes
-            return needs.Needs(
-                layer, splits, needs.MASKS * bool(masks and needs.can_mask(strategy))
-            )
+            if layer and self._adds_plugin and outlook.splits_classes and needs.can_mask(strategy):
+                return needs.Needs(layer, splits, needs.MASKS)
+            return needs.Needs(layer, splits)
         return needs.Needs()
 
     def _prepare_copies(self, strategy: Strategy, name: str) -> None:
