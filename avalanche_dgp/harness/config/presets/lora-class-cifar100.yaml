@@ -10,3 +10,4 @@ per_method:
   soft-dgp:
     later_lr: 0.0015
     options: {soft-dgp: {stiffness: 50}, adversarial: {warmup: 0.1}}
+  joint: {lr: 0.001, loss_classes: seen}
