@@ -40,3 +40,4 @@ from .projection.plugin import ProjectionPlugin as ProjectionPlugin
 from .runtime.shortcuts import without_shortcuts as without_shortcuts
 
 __version__: str
+from .defenses.trades import TRADESPlugin as TRADESPlugin

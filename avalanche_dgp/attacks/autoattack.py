@@ -45,11 +45,9 @@ def run_ensemble(
     attacks: list[str],
     *,
     seed: int,
-    steps: int = 100,
-    targets: int = 9,
     queries: int = 5000,
 ) -> Tensor:
-    """The authors' attacks in turn. `steps` is APGD's, and `targets` are the likeliest classes."""
+    """The authors' attacks in turn."""
     from pyautoattack import AutoAttack as Ensemble
 
     low, span = budget.bounds[0], budget.bounds[1] - budget.bounds[0]
@@ -63,7 +61,7 @@ def run_ensemble(
         inputs = from_images(images)
         wants_gradient = torch.is_grad_enabled() and inputs.requires_grad
         output = _InputGradientOnly.apply(inputs, forward) if wants_gradient else forward(inputs)
-        return _with_spare_classes(output.float())
+        return with_spare_classes(output.float())
 
     tracer = sys.gettrace()  # AutoAttack clears it, which stops debuggers and coverage
     try:
@@ -72,15 +70,14 @@ def run_ensemble(
             ensemble = Ensemble(
                 logits,
                 eps=budget.eps / span,
-                norm={"linf": "Linf", "l2": "L2"}[budget.norm],
+                norm=budget.norm.capitalize(),
                 seed=seed,
                 device=x.device,
                 version="standard",
             )
             ensemble.attacks_to_run, ensemble.square.n_queries = attacks, queries
-            ensemble.apgd.n_iter = ensemble.apgd_targeted.n_iter = steps
-            ensemble.apgd_targeted.n_target_classes = min(targets, n_classes - 1)
-            ensemble.fab.n_target_classes = min(targets, n_classes - 1)
+            for targeted in (ensemble.apgd_targeted, ensemble.fab):
+                targeted.n_target_classes = min(targeted.n_target_classes, n_classes - 1)
             images = _as_images((x - low) / span)
             found, _ = ensemble.run_standard_evaluation(images, y, batch_size=len(x))
     finally:
@@ -121,7 +118,7 @@ def _as_images(x: Tensor) -> Tensor:
     return flat.view(-1, 1, side, side)
 
 
-def _with_spare_classes(logits: Tensor) -> Tensor:
+def with_spare_classes(logits: Tensor) -> Tensor:
     """The targeted DLR loss reads four logits. The spare ones never win and are never targets."""
     missing = _DLR_CLASSES - logits.shape[1]
     if missing <= 0:

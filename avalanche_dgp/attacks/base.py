@@ -1,13 +1,15 @@
-"""What all attacks share: a budget in pixels, and the check that the input is in pixels too."""
+"""What all attacks share: a threat in pixels, and the check that the input is in pixels too."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from avalanche_dgp.attacks.norms import Ball
 from avalanche_dgp.errors import DataError, OptionError
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.modes import differentiable
@@ -16,29 +18,22 @@ Forward = Callable[[Tensor], Tensor]
 Attack = Callable[[Forward, Tensor, Tensor], Tensor]
 PerChannel = float | Sequence[float] | Tensor
 
-_NORM_SPELLINGS = {"linf": "linf", "inf": "linf", "l2": "l2", "2": "l2"}
+NORMS = ("linf", "l2", "l1")
 
 
 @dataclass(frozen=True, kw_only=True)
-class BoundedAttack:
-    """Searches within `eps` of each input, and never outside `bounds`."""
+class PixelAttack:
+    """Never leaves `bounds`."""
 
-    eps: float
-    norm: str = "linf"
     bounds: tuple[float, float] = (0.0, 1.0)
 
     def __post_init__(self) -> None:
-        norm = str(self.norm).lower()
-        options.choice("norm", _NORM_SPELLINGS.get(norm, norm), ("linf", "l2"))
-        object.__setattr__(self, "norm", _NORM_SPELLINGS[norm])
-        options.number("eps", self.eps)
         if len(self.bounds) != 2 or not -math.inf < self.bounds[0] < self.bounds[1] < math.inf:
             raise OptionError(f"bounds must be finite (lowest, highest), not {self.bounds!r}.")
-        if self.norm == "linf" and self.eps > self.bounds[1] - self.bounds[0]:
-            raise OptionError(
-                f"eps={self.eps:g} is more than the whole range {self.bounds}. "
-                f"For {self.eps:g} grey levels, write eps={self.eps:g}/255."
-            )
+
+    @property
+    def threat(self) -> str:
+        raise NotImplementedError
 
     def __call__(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
         if len(x) == 0:
@@ -47,7 +42,7 @@ class BoundedAttack:
         with differentiable(forward):
             # Copies, since autograd refuses tensors that were made under inference_mode.
             x, y = x.detach().clamp(*self.bounds), y.clone()
-            if self.eps == 0:
+            if getattr(self, "eps", None) == 0:
                 return x
             if x.element_size() >= 4:
                 return self.perturb(forward, x, y)
@@ -73,6 +68,34 @@ class BoundedAttack:
                 "plugin (MNIST: mean=0.1307, std=0.3081). If it has another range, give the "
                 "attack bounds=(lowest, highest)."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoundedAttack(PixelAttack):
+    """Searches within `eps` of each input."""
+
+    eps: float
+    norm: str = "linf"
+
+    norms: ClassVar[tuple[str, ...]] = NORMS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        norm = str(self.norm).lower()
+        norm = options.choice("norm", f"l{norm}" if f"l{norm}" in self.norms else norm, self.norms)
+        object.__setattr__(self, "norm", norm)
+        if options.number("eps", self.eps) > self.bounds[1] - self.bounds[0] and norm == "linf":
+            raise OptionError(
+                f"eps={self.eps:g} is more than the whole range {self.bounds} of L∞. For "
+                f"{self.eps:g} grey levels, write eps={self.eps:g}/255. Or else give the norm."
+            )
+
+    @property
+    def threat(self) -> str:
+        return self.norm
+
+    def around(self, x: Tensor) -> Ball:
+        return Ball(x, self.eps, self.norm, self.bounds)
 
 
 class Normalized:
@@ -140,15 +163,22 @@ def check_input(attack: Attack, x: Tensor) -> None:
     """Raise what the attack would raise for this input, if it is one of ours."""
     if isinstance(attack, Normalized):
         check_input(attack.attack, attack.to_pixels(x))
-    elif isinstance(attack, BoundedAttack):
+    elif isinstance(attack, PixelAttack):
         attack.check_input(x)
 
 
+def threat_of(attack: Attack) -> str | None:
+    """A norm, "patch" or "spatial". An attack that is a plain function states none."""
+    if isinstance(attack, Normalized):
+        return threat_of(attack.attack)
+    return attack.threat if isinstance(attack, PixelAttack) else None
+
+
 def budget_of(attack: Attack) -> BoundedAttack | None:
-    """In pixels. An attack that is a plain function states none."""
+    """In pixels, if the attack has one of the `NORMS`."""
     if isinstance(attack, Normalized):
         return budget_of(attack.attack)
-    return attack if isinstance(attack, BoundedAttack) else None
+    return attack if isinstance(attack, BoundedAttack) and attack.norm in NORMS else None
 
 
 def ball(attack: Attack, x: Tensor) -> list[Tensor]:
@@ -161,5 +191,6 @@ def ball(attack: Attack, x: Tensor) -> list[Tensor]:
     assert isinstance(attack, BoundedAttack)
     if attack.norm == "linf":
         return [(x + step).clamp(*attack.bounds) for step in (-attack.eps, attack.eps)]
-    rounding = torch.finfo(x.dtype).eps * max(map(abs, attack.bounds)) * x[0].numel() ** 0.5
+    rounding = torch.finfo(x.dtype).eps * max(map(abs, attack.bounds))
+    rounding *= x[0].numel() ** (1 / int(attack.norm[1]))
     return [x - (attack.eps + rounding), x + (attack.eps + rounding)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from avalanche_dgp.attacks.base import BoundedAttack, Forward
+from avalanche_dgp.attacks.norms import per_sample
 from avalanche_dgp.errors import DivergenceError, IncompatibleError, OptionError
 from avalanche_dgp.registry import ATTACKS
 from avalanche_dgp.runtime import options
@@ -19,8 +20,8 @@ class FGSM(BoundedAttack):
     """One step of length `eps` up the cross-entropy."""
 
     def perturb(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
-        _, gradient = margin_and_gradient(forward, x, y)
-        return (x + self.eps * _steepest(gradient, self.norm)).clamp(*self.bounds)
+        _, gradient = odds_and_gradient(forward, x, y)
+        return (x + self.eps * self.around(x).steepest(gradient)).clamp(*self.bounds)
 
 
 @ATTACKS.register("pgd")
@@ -51,43 +52,39 @@ class PGD(BoundedAttack):
             raise OptionError("Restarts have no effect without keep_worst. Remove one of the two.")
 
     def perturb(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
-        step_size = self.step_size or 2.5 * self.eps / self.steps
-        worst, worst_margin = x, torch.full((len(x),), -math.inf, device=x.device)
+        step_size, ball = self.step_size or 2.5 * self.eps / self.steps, self.around(x)
+        worst = Worst(x)
         for restart in range(self.restarts):
             # A restart from the clean image again would repeat the first run.
-            point = self._random_point(x, restart) if self.random_start or restart else x
-            for step in range(self.steps + 1):
-                if step < self.steps:
-                    margin, gradient = margin_and_gradient(forward, point, y)
-                elif not self.keep_worst:
-                    return point
-                else:
-                    with torch.no_grad():
-                        margin = log_odds(forward(point), y).amax(1)
-                worse = ~(margin < worst_margin)  # also true for NaN, which must come to light
-                worst = torch.where(_per_sample(worse, x), point, worst)
-                worst_margin = torch.where(worse, margin, worst_margin)
-                if step < self.steps:
-                    point = self._inside(x, point + step_size * _steepest(gradient, self.norm))
-        return worst
+            is_random = self.random_start or restart
+            point = ball.random_point(generator("pgd", self.seed, restart)) if is_random else x
+            for _ in range(self.steps):
+                odds, gradient = odds_and_gradient(forward, point, y)
+                if self.keep_worst:
+                    worst.offer(point, odds)
+                point = ball.nearest(point + step_size * ball.steepest(gradient))
+            if not self.keep_worst:
+                return point
+            worst.try_out(point, forward, y)
+        return worst.points
 
-    def _inside(self, x: Tensor, point: Tensor) -> Tensor:
-        offset = point - x
-        if self.norm == "linf":
-            offset = offset.clamp(-self.eps, self.eps)
-        else:
-            offset = offset * (self.eps / _lengths(offset)).clamp(max=1)
-        return (x + offset).clamp(*self.bounds)
 
-    def _random_point(self, x: Tensor, restart: int) -> Tensor:
-        source = generator("pgd", self.seed, restart)
-        if self.norm == "linf":
-            offset = 2 * torch.rand(x.shape, generator=source) - 1
-        else:
-            offset = torch.randn(x.shape, generator=source)
-            radius = torch.rand(len(x), generator=source) ** (1 / x[0].numel())
-            offset = offset / _lengths(offset) * _per_sample(radius, x)
-        return self._inside(x, x + self.eps * offset.to(x, non_blocking=True))
+class Worst:
+    """Each sample's point so far at which a wrong class has the greatest lead."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.points, self._margins = x, torch.full((len(x),), -math.inf, device=x.device)
+
+    def offer(self, points: Tensor, odds: Tensor) -> None:
+        margins = odds.amax(1)
+        worse = ~(margins < self._margins)  # also true for NaN, which must come to light
+        self.points = torch.where(per_sample(worse, points), points, self.points)
+        self._margins = torch.where(worse, margins, self._margins)
+
+    @torch.no_grad()
+    def try_out(self, points: Tensor, forward: Forward, y: Tensor) -> Tensor:
+        self.offer(points, odds := log_odds(forward(points), y))
+        return odds.amax(1)
 
 
 def log_odds(logits: Tensor, y: Tensor) -> Tensor:
@@ -96,21 +93,24 @@ def log_odds(logits: Tensor, y: Tensor) -> Tensor:
     return (logits - logits.gather(1, y[:, None])).scatter(1, y[:, None], -math.inf)
 
 
-def margin_and_gradient(forward: Forward, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def odds_and_gradient(
+    forward: Forward, x: Tensor, y: Tensor, targets: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The cross-entropy is softplus(logsumexp(log odds)), and we differentiate the inner term.
 
     Its gradient points the same way, but does not underflow to zero on a confident model, which
-    would then look robust.
+    would then look robust. With `targets`, only the odds of those classes count.
     """
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         odds = log_odds(forward(x), y)
         gradient = None
         if odds.requires_grad:
-            (gradient,) = torch.autograd.grad(odds.logsumexp(1).sum(), x, allow_unused=True)
+            aim = odds.logsumexp(1) if targets is None else odds.gather(1, targets[:, None])
+            (gradient,) = torch.autograd.grad(aim.sum(), x, allow_unused=True)
     if gradient is None:
         raise no_gradient_error()
-    return odds.detach().amax(1), gradient
+    return odds.detach(), gradient
 
 
 def no_gradient_error() -> IncompatibleError:
@@ -126,17 +126,3 @@ def nan_gradient_error() -> DivergenceError:
         "The model's input gradient is NaN, so an attack cannot follow it and the model would look "
         "robust. Look for a square root, logarithm or division at zero in the model."
     )
-
-
-def _steepest(gradient: Tensor, norm: str) -> Tensor:
-    if norm == "linf":
-        return gradient.sign() + 0 * gradient  # the sign of NaN is 0, which would hide it
-    return gradient / _lengths(gradient)
-
-
-def _lengths(x: Tensor) -> Tensor:
-    return _per_sample(x.flatten(1).norm(dim=1), x).clamp(min=torch.finfo(x.dtype).tiny)
-
-
-def _per_sample(values: Tensor, x: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (x.ndim - 1))

@@ -6,7 +6,12 @@ from avalanche_dgp.benchmarks.loader import FastLoaderPlugin
 from avalanche_dgp.benchmarks.mini_imagenet import load_mini_imagenet
 from avalanche_dgp.benchmarks.npz import load_npz
 from avalanche_dgp.benchmarks.standard import load_cifar100, load_digits, load_mnist
-from avalanche_dgp.benchmarks.streams import permuted_benchmark, rotated_benchmark, split_benchmark
+from avalanche_dgp.benchmarks.streams import (
+    permuted_benchmark,
+    repeated_benchmark,
+    rotated_benchmark,
+    split_benchmark,
+)
 
 __all__ = [
     "FastLoaderPlugin",
@@ -19,6 +24,7 @@ __all__ = [
     "load_mnist",
     "load_npz",
     "permuted_benchmark",
+    "repeated_benchmark",
     "rotated_benchmark",
     "split_benchmark",
 ]

@@ -1,4 +1,4 @@
-"""Permuted, rotated and split streams. With one seed, a shorter stream starts the longer one."""
+"""Streams of tasks. With one seed, a shorter stream starts the longer one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -41,6 +41,14 @@ def permuted_benchmark(
         for task in range(options.whole("n_tasks", n_tasks))
     ]
     return _benchmark(data, [(range(len(data.classes)), order) for order in orders], seed, **stream)
+
+
+def repeated_benchmark(
+    data: ImageData, n_tasks: int, *, seed: int = 0, **stream: Unpack[StreamOptions]
+) -> CLScenario:
+    """Every experience has the same samples, for when only the threat changes."""
+    tasks = [(range(len(data.classes)), None)] * options.whole("n_tasks", n_tasks)
+    return _benchmark(data, tasks, seed, **stream)
 
 
 def rotation_angle(seed: int, task: int) -> int:
@@ -117,7 +125,8 @@ def _benchmark(
     train_transform: Callable[[Tensor], Any] | None = None,
 ) -> CLScenario:
     has_labels = options.choice("scenario", scenario, ("task", "domain", "class")) == "task"
-    if scenario == "class" and tasks[0][1] is not None:
+    is_repeated = len(tasks) > 1 and tasks[0] is tasks[1]
+    if scenario == "class" and (tasks[0][1] is not None or is_repeated):
         raise OptionError('These tasks all have the same classes. Use the scenario "domain".')
     size = len(tasks[0][0])
     labels = [
@@ -143,7 +152,8 @@ def _benchmark(
         for name, (images, candidates) in parts.items():
             indices = candidates[relabel[images.y[candidates]] >= 0]
             if name in caps and caps[name][1] is not None:
-                order = torch.randperm(len(indices), generator=generator("cap", seed, task))
+                source = generator("cap", seed, 0 if is_repeated else task)
+                order = torch.randperm(len(indices), generator=source)
                 indices = indices[order[: options.whole(*caps[name])]]
             if len(indices) == 0:
                 raise DataError(f"Task {task} has no {name} samples. Give each class more images.")

@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--audit", action="store_true", help="check for misleading gradients")
     evaluate.add_argument("--source", metavar="RUN", help="the run that an audit transfers from")
     evaluate.add_argument("--eps", help="the budget of each attack, such as 8/255")
-    evaluate.add_argument("--norm", help="linf or l2")
+    evaluate.add_argument("--norm", help="linf, l2 or l1")
     evaluate.add_argument("--n-samples", type=int, help="attack this many samples per task")
     _add_settings(evaluate, "attack_settings.pgd.steps=100")
 

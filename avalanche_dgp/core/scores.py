@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 Row = Sequence[float | None]
-POOLED = ("worst", "worst-l2", "union")
+POOLED = ("worst", "worst-l2", "worst-l1", "union")
 
 
-def pools(norms: Mapping[str, str | None]) -> dict[str, list[str]]:
-    """The attacks behind each of the `POOLED` figures, given the norm that each one states."""
-    by_norm = [[name for name in norms if norms[name] == norm] for norm in ("linf", "l2")]
-    found = dict(zip(POOLED, filter(None, by_norm), strict=False))
-    return found | {"union": list(norms)} if norms else {}
+def pools(threats: Mapping[str, str | None]) -> dict[str, list[str]]:
+    """The attacks behind each of the `POOLED` figures, given the threat that each one states."""
+    found: dict[str, list[str]] = {}
+    for norm in ("linf", "l2", "l1"):
+        if members := [name for name in threats if threats[name] == norm]:
+            found[f"worst-{norm}" if found else "worst"] = members
+    return found | {"union": list(threats)} if threats else {}
 
 
 def average_accuracy(final: Row) -> float | None:

@@ -1,5 +1,6 @@
 """Adversarial training (Madry et al. 2018)."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,21 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_dgp.attacks import PGD, Attack
-from avalanche_dgp.attacks.base import PerChannel, in_pixels
+from avalanche_dgp.attacks import PGD, Attack, Patch, Spatial
+from avalanche_dgp.attacks.base import Forward, PerChannel, in_pixels
 from avalanche_dgp.attacks.foreign import as_attack
 from avalanche_dgp.defenses.compatibility import NO_GRADIENTS
-from avalanche_dgp.integration.adapter import ActiveLogits
+from avalanche_dgp.defenses.threats import (
+    AGAINST,
+    Lottery,
+    Threats,
+    by_experience,
+    for_training,
+    in_force,
+)
+from avalanche_dgp.errors import OptionError
+from avalanche_dgp.integration import online
+from avalanche_dgp.integration.adapter import ActiveLogits, logits_of
 from avalanche_dgp.integration.batches import Batch, current_batch, replace_input
 from avalanche_dgp.integration.lifetimes import lifetimes
-from avalanche_dgp.integration.plugin import Plugin, Strategy, refuse
+from avalanche_dgp.integration.plugin import Plugin, Strategy, class_names, refuse
 from avalanche_dgp.integration.replay import replayed_inputs_changed
 from avalanche_dgp.integration.structure import local_model
 from avalanche_dgp.registry import DEFENSES
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.modes import constant_weights, evaluating
 from avalanche_dgp.runtime.patching import patched
-from avalanche_dgp.runtime.randomness import derive_seed
+from avalanche_dgp.runtime.randomness import derive_seed, generator
 
 _REFUSALS = NO_GRADIENTS | {
     name: f"{name} predicts by class means, which it has only after it has learnt a class"
@@ -35,38 +46,54 @@ class AdversarialTrainingPlugin(Plugin):
 
     Args:
         attack: such as `PGD(eps=0.1, step_size=0.06, steps=2)`. Single steps tend to collapse.
+            It may be a list, or a mapping from the experience, counted from 0, at which attacks
+            become known. A step runs one of them, and more often those that do the most harm.
+        against: the attacks that are "known" so far, the "newest" alone, or "all" from the start.
         warmup: the share of each experience's steps over which the perturbation grows from nothing
             to its full size. A fresh first layer under protected ones learns far better this way.
         mean, std: the data's normalisation, if any, so that the attack's eps stays in pixels.
-        seed: seeds PGD's random starts, which differ from step to step.
+        seed: seeds the attacks' random choices, which differ from step to step.
     """
 
     leaves_gradients_alone = True
 
     def __init__(
         self,
-        attack: Attack,
+        attack: Threats,
         *,
+        against: str = "known",
         warmup: float = 0.0,
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        in_pixels(as_attack(attack), mean, std)
+        for each in in_force(attack, "all", 0):
+            in_pixels(as_attack(each), mean, std)
+        self.against = options.choice("against", against, AGAINST)
         self.attack, self.mean, self.std = attack, mean, std
         self.warmup = options.number("warmup", warmup, high=1)
         self.seed = options.whole("seed", seed, low=0)
         self._logits: dict[Any, ActiveLogits] = {}
+
+    def attacks(self, strategy: Strategy) -> list[Attack]:
+        """Those that the present experience trains on."""
+        place = online.position_in_stream(strategy.experience)
+        if not online.is_online(strategy.experience):  # the same one may be trained again
+            place = max(place, strategy.clock.train_exp_counter)
+        is_joint = "JointTraining" in class_names([strategy])
+        return in_force(self.attack, self.against, math.inf if is_joint else place)
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         refuse(self, strategy, _REFUSALS)
         super().before_training(strategy)
 
     def before_training_epoch(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        self._logits = {}
+        self._logits, self._attacks = {}, self.attacks(strategy)
+        self._lottery = Lottery(len(self._attacks))
 
     def before_training_iteration(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        self._choose_attack(strategy)
         attacked, step = self._attacked(strategy, current_batch(strategy)), lifetimes(strategy).step
         replace_input(strategy, attacked)
 
@@ -77,8 +104,19 @@ class AdversarialTrainingPlugin(Plugin):
         forward = partial(self._forward_with_additions, strategy, strategy.forward, attacked)
         step.enter_context(patched(strategy, "forward", forward))
 
+    def after_forward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        if self._attacks[1:] and strategy.mb_output is not None:
+            logits = logits_of(strategy.mb_output)
+            if len(logits) == len(strategy.mb_y):  # LaMAML's is of a part of the batch
+                self._lottery.note(logits, strategy.mb_y)
+
     def after_training_epoch(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         self._logits = {}
+
+    def _choose_attack(self, strategy: Strategy) -> None:
+        self._step_seed = self.seed, strategy.clock.train_iterations
+        if self._attacks[1:]:
+            self._lottery.draw(generator("threat", *self._step_seed))
 
     def _forward_with_additions(
         self, strategy: Strategy, forward: Callable[[], Any], attacked: Tensor
@@ -93,8 +131,10 @@ class AdversarialTrainingPlugin(Plugin):
         return forward()
 
     def _attacked(self, strategy: Strategy, batch: Batch, *purpose: str) -> Tensor:
-        attack, model = self.attack, local_model(strategy)
-        if isinstance(attack, PGD):
+        if not self._attacks:
+            return batch.x
+        attack, model = self._attacks[self._lottery.drawn], local_model(strategy)
+        if isinstance(attack, PGD | Patch | Spatial):
             step = strategy.clock.train_iterations
             attack = replace(attack, seed=derive_seed(self.seed, attack.seed, step, *purpose))
         attack, clean = in_pixels(as_attack(attack), self.mean, self.std), batch.x.detach()
@@ -109,9 +149,13 @@ class AdversarialTrainingPlugin(Plugin):
                     )
                 logits = self._logits[part.task].given(part.extras)
                 if len(logits.units) > 1:
-                    x[part.places] = attack(logits, part.x, logits.labels(part.y)).detach()
+                    found = self._run(attack, logits, part.x, logits.labels(part.y))
+                    x[part.places] = found.detach()
         share = self._share_of_perturbation(strategy)
         return x if share == 1 else torch.lerp(clean, x, share)
+
+    def _run(self, attack: Attack, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
+        return attack(forward, x, y)
 
     def _share_of_perturbation(self, strategy: Strategy) -> float:
         """This step counts as done, so an online experience of one step is attacked in full."""
@@ -125,16 +169,35 @@ class AdversarialTrainingPlugin(Plugin):
 @DEFENSES.register("adversarial")
 def with_pgd(
     *,
-    eps: float,
+    eps: float | None = None,
     step_size: float | None = None,
     steps: int = 2,
     norm: str = "linf",
     keep_worst: bool = True,
     warmup: float = 0.0,
+    against: str = "known",
+    threats: Threats | None = None,
     seed: int = 0,
 ) -> AdversarialTrainingPlugin:
-    attack = PGD(eps=eps, step_size=step_size, steps=steps, norm=norm, keep_worst=keep_worst)
-    return AdversarialTrainingPlugin(attack, warmup=warmup, seed=seed)
+    attacks = threats_of(threats, eps, step_size, steps, norm, keep_worst)
+    return AdversarialTrainingPlugin(attacks, against=against, warmup=warmup, seed=seed)
+
+
+def threats_of(
+    threats: Threats | None, eps: Any, step_size: Any, steps: int, norm: str, keep_worst: bool
+) -> Threats:
+    """What a config trains on: its `threats`, or else the PGD of the defence's options."""
+    if not threats:
+        return PGD(eps=eps, step_size=step_size, steps=steps, norm=norm, keep_worst=keep_worst)
+    if (eps, step_size, norm) != (None, None, "linf"):
+        raise OptionError(
+            "The config's threats bring their budgets. Set eps and step_size to null."
+        )
+    steps = options.whole("steps", steps)
+    return {
+        experience: [for_training(attack, steps, keep_worst) for attack in own]
+        for experience, own in by_experience(threats).items()
+    }
 
 
 def _checksums(x: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def audit(
     stride = options.positive("eps", eps) / min(8, options.whole("steps", steps) / 2.5)
     shown = _ShownPGD(eps=eps, steps=steps, step_size=stride, seed=seed, **common)
     x = next(task_batches(datasets[0], [0], 1, model)).x
-    everything = (bounds[1] - bounds[0]) * (x[0].numel() ** 0.5 if shown.norm == "l2" else 1)
+    everything = (bounds[1] - bounds[0]) * x[0].numel() ** (1 / float(shown.norm[1:]))
     budgets = {f"pgd at {k:g} ε": k * eps for k in _CURVE if k != 1 and k * eps < everything}
     theirs = None if source is None else local_model(source)
     attacks: dict[str, Attack] = {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_dgp.attacks.base import Forward
-from avalanche_dgp.attacks.gradient import log_odds, margin_and_gradient
+from avalanche_dgp.attacks.gradient import log_odds, odds_and_gradient
 from avalanche_dgp.attacks.unmasking import are_probabilities
 from avalanche_dgp.errors import IncompatibleError
 
@@ -55,7 +55,7 @@ class GradientCheck:
         self.checked, output = self.checked + len(x), forward(x.clone())
         self.has_probabilities |= are_probabilities(output)
         try:
-            gradient = margin_and_gradient(forward, x, y)[1]
+            gradient = odds_and_gradient(forward, x, y)[1]
         except IncompatibleError:  # it has none, so the attack did without
             return
         # A dead network has no gradient either, and really is constant.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from avalanche_dgp.attacks.base import Attack, budget_of
+from avalanche_dgp.attacks.base import Attack, budget_of, threat_of
 from avalanche_dgp.attacks.foreign import as_attack
 from avalanche_dgp.attacks.unmasking import FURTHER_ATTACKS, further_attack
 from avalanche_dgp.core.scores import POOLED, pools
@@ -40,7 +40,7 @@ def measure_robustness(
     """Count the samples that are right when "clean", and that stay right under each attack.
 
     "union" counts those that withstand every attack, and "worst" every attack of one norm, both
-    among the samples that all attacks saw. Beside L∞ attacks, those in L2 have "worst-l2".
+    among the samples that all attacks saw. Further norms have "worst-l2" and "worst-l1".
 
     If the model's gradient misleads, further attacks take on each attack's survivors, and a
     `RobustnessWarning` says which of them found more.
@@ -61,16 +61,20 @@ def measure_together(
     n_samples: int | Mapping[str, int | None] | None,
     seeds: Sequence[int],
     batch_size: int,
+    united: Sequence[str] = (),
 ) -> list[dict[str, Count]]:
-    """`measure_robustness` for each data set and seed, in batches that mix the data sets."""
+    """`measure_robustness` for each data set and seed, in batches that mix the data sets.
+
+    `united` names the attacks of "union", if those are not all.
+    """
     attacks, scorer = named_attacks(attacks), Scorer(model, datasets, seeds, batch_size)
     names = [CLEAN, *attacks]
     limits = n_samples if isinstance(n_samples, Mapping) else dict.fromkeys(names, n_samples)
     right = scorer.withstood(attacks, {name: scorer.first(limits.get(name)) for name in names})
     if scorer.faults:
         right |= _attacked_further(scorer, attacks, right)
-    norms = {name: getattr(budget_of(attack), "norm", None) for name, attack in attacks.items()}
-    for pool, members in pools(norms).items():
+    for pool, members in pools({name: threat_of(a) for name, a in attacks.items()}).items():
+        members = [name for name in members if name in united and pool == "union"] or members
         shared = min(len(right[name]) for name in attacks)
         right[pool] = torch.stack([right[name][:shared] for name in members]).all(0)
     counts: list[dict[str, Count]] = [{} for _ in datasets]
@@ -96,9 +100,12 @@ def named_attacks(attacks: Attacks) -> dict[str, Attack]:
 
 def _attacked_further(scorer: Scorer, attacks: Mapping[str, Attack], right: Masks) -> Masks:
     fault, finders = " and ".join(sorted(scorer.faults)), []
+    # A grid of rotations reads no gradient.
+    if not (attacks := {n: a for n, a in attacks.items() if threat_of(a) != "spatial"}):
+        return {}
     for name, attack in attacks.items():
         if budget_of(attack) is None:
-            raise no_budget_error(name, f"nothing can make up for the fact that {fault}")
+            raise no_budget_error(name, attack, f"nothing can make up for the fact that {fault}")
     left = {name: right[name] for name in attacks}
     for kind in FURTHER_ATTACKS:
         found = scorer.withstood({n: further_attack(kind, a) for n, a in attacks.items()}, left)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_dgp.attacks.base import Attack, Forward, ball, budget_of, check_input
+from avalanche_dgp.attacks.base import Attack, Forward, ball, budget_of, check_input, threat_of
 from avalanche_dgp.attacks.gradient import FGSM, log_odds, nan_gradient_error
 from avalanche_dgp.errors import DataError, DivergenceError, IncompatibleError
 from avalanche_dgp.integration.adapter import ActiveLogits, predicting
@@ -157,7 +157,7 @@ class Scorer:
         right = {name: mask & correct for name, mask in due.items()}
         for name, attack in attacks.items():
             if (budget := budget_of(attack)) is None:
-                raise no_budget_error(name, "the routes within its reach are unknown")
+                raise no_budget_error(name, attack, "the routes within its reach are unknown")
             check_input(attack, batch.x)
             if not due[name].any():
                 continue
@@ -177,7 +177,12 @@ class Scorer:
         return right
 
 
-def no_budget_error(name: str, consequence: str) -> IncompatibleError:
+def no_budget_error(name: str, attack: Attack, consequence: str) -> IncompatibleError:
+    if threat := threat_of(attack):
+        return IncompatibleError(
+            f"The attack {name!r} has the threat {threat!r} and no ball in L∞, L2 or L1, so "
+            f"{consequence}. Leave it out for this model."
+        )
     return IncompatibleError(
         f"The attack {name!r} states no budget, so {consequence}. State it, as in "
         "LibraryAttack(attack=your_attack, eps=8/255)."

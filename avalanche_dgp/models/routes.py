@@ -74,8 +74,11 @@ class Routes(nn.Module):
         rivals, is_open = scores.topk(min(_RIVALS, len(means))).indices, scores.isfinite()
         for rival in rivals.unique():
             own, gaps = (rivals == rival).any(1), means[rival] - means
-            is_box = norm == "linf"
-            slack = radius[own] @ gaps.abs().T if is_box else (radius[own] ** 2 @ gaps.T**2).sqrt()
+            if norm == "l1":
+                slack = torch.stack([(radius[own] * gap.abs()).amax(1) for gap in gaps], 1)
+            else:
+                dual = 1 if norm == "linf" else 2
+                slack = (radius[own] ** dual @ gaps.abs().T ** dual) ** (1 / dual)
             is_open[own] &= scores[own][:, rival, None] - scores[own] <= slack
         return torch.stack([is_open[:, self.routes == r].any(1) for r in range(self.n_routes)], 1)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from avalanche_dgp.attacks import FGSM, Attack
 from avalanche_dgp.attacks.base import in_pixels
+from avalanche_dgp.attacks.foreign import as_attack
 from avalanche_dgp.core.moments import LayerMoments
 from avalanche_dgp.errors import DivergenceError, IncompatibleError
 from avalanche_dgp.integration.batches import Batch, Samples, task_batches
@@ -137,20 +138,21 @@ class AttackedSurvey(Survey):
     """
 
     def batches(self, indices: Sequence[int], size: int | None = None) -> Iterator[Batch]:
-        for batch in super().batches(indices, size):
+        for number, batch in enumerate(super().batches(indices, size)):
             x = batch.x.clone()
             if batch.has_classes and x.is_floating_point() and x.min() < x.max():
-                attack = self._attack(x)
+                attack = self._attack(x, number)
                 for part in batch._replace(places=torch.arange(len(x))).for_attacks():
                     forward = part.call(weighted_part(self.model))
                     if are_classes(logits := forward(part.x.clone()).detach()):
                         x[part.places] = attack(forward, part.x, logits.argmax(1)).detach()
             yield batch._replace(x=x)
 
-    def _attack(self, x: torch.Tensor) -> Attack:
+    def _attack(self, x: torch.Tensor, turn: int) -> Attack:
         for plugin in self.strategy.plugins:
-            if all(hasattr(plugin, name) for name in ("attack", "mean", "std")):
-                return in_pixels(plugin.attack, plugin.mean, plugin.std)
+            is_defence = all(hasattr(plugin, name) for name in ("against", "mean", "std"))
+            if is_defence and (known := plugin.attacks(self.strategy)):
+                return in_pixels(as_attack(known[turn % len(known)]), plugin.mean, plugin.std)
         return FGSM(eps=_BUDGET * float(x.std()), bounds=(float(x.min()), float(x.max())))
 
 

@@ -130,7 +130,7 @@ def test_other_bounds_and_float64():
 
 
 @pytest.mark.parametrize(
-    "options", [{"eps": -1}, {"eps": 8}, {"eps": 0.1, "steps": 0}, {"eps": 0.1, "norm": "l1"}]
+    "options", [{"eps": -1}, {"eps": 8}, {"eps": 0.1, "steps": 0}, {"eps": 0.1, "norm": "l3"}]
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(OptionError):

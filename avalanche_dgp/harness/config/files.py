@@ -74,6 +74,11 @@ def load_whole_config(
         merged["attacks"] = [name.strip() for name in merged["attacks"].split(",")]
     for key in ("attacks", "epsilons", "augment"):  # all of their lines may be commented out
         merged[key] = [] if merged.get(key) is None else merged[key]
+    own = merged["options"] if isinstance(merged.get("options"), dict) else {}
+    if merged.get("defense") == "trades" or "trades" in own:  # it starts from the same attack
+        start = {"trades": copy.deepcopy(own.get("adversarial", {}))}
+        _merge(start, {"trades": own.get("trades", {})})
+        _merge(merged, {"options": start})
     revision = revision_of(method, *(str(merged.get(key)) for key in ("scenario", "model")))
     config = _validated(merged | {"revision": revision})
     check_names(config)
@@ -99,7 +104,9 @@ def with_attacks(config: Config, attacks: Mapping[str, Layer]) -> Config:
             start.pop("step_size", None)
         merged[short_name(name)] = start | nested(changes, ("attack_settings", name))
     own = _located({"attacks": list(merged), "attack_settings": merged}, Path())
-    return _validated(config.model_dump() | own | {"epsilon_attack": None, "epsilons": []})
+    return _validated(
+        config.model_dump() | own | {"epsilon_attack": None, "epsilons": [], "threats": {}}
+    )
 
 
 def check_names(config: Config) -> None:

@@ -15,6 +15,7 @@ from avalanche_dgp.runtime.options import choice
 _DEFAULT_BASE = "gpm"
 # How often each method's behaviour has changed. A run keeps its count, and so its own folder.
 _REVISIONS = {"moment-replay": 1}
+_WITHOUT_NORM = ("patch", "spatial")
 _EXAM = {"dataset", "image_size", "pixel_max", "channels", "stream", "scenario", "seed", "n_tasks"}
 _EXAM |= {"classes_per_task", "class_order", "validation", "test_samples", "attack_settings"}
 
@@ -22,6 +23,11 @@ _EXAM |= {"classes_per_task", "class_order", "validation", "test_samples", "atta
 def _as_whole(value: object) -> object:
     """`1e2` is a float to YAML."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _given(value: object) -> object:
+    """`null` takes back an entry of the preset."""
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
 Whole = Annotated[int, BeforeValidator(_as_whole)]
@@ -66,7 +72,7 @@ class Settings(BaseModel):
 class AttackSettings(Settings):
     kind: str
     eps: Budget
-    norm: Literal["linf", "l2"] = "linf"
+    norm: Literal["linf", "l2", "l1", "l0"] = "linf"
     step_size: Positive | None = None
     steps: Count = 20
     restarts: Count = 1
@@ -79,11 +85,26 @@ class AttackSettings(Settings):
     # "last" attacks after the last task only, which is enough for ACC.
     schedule: Literal["all", "ends", "last"] = "all"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_eps(cls, given: Any) -> Any:
+        has_none = isinstance(given, dict) and given.get("kind") in _WITHOUT_NORM
+        return {"eps": 0.0} | given if has_none else given
+
     @model_validator(mode="after")
     def _in_pixels(self) -> Self:
+        if self.kind in _WITHOUT_NORM and (self.eps or self.norm != "linf"):
+            raise OptionError(f"{self.kind} has no eps and no norm. Give its limits as `options`.")
         if self.norm == "linf" and self.eps > 1:
-            raise OptionError(f"eps is in pixels from 0 to 1, so write {self.eps:g}/255.")
+            raise OptionError(
+                f"eps is in pixels from 0 to 1, so write {self.eps:g}/255. If the attack is in "
+                "another norm, set that, as in norm=l1."
+            )
         return self
+
+    @property
+    def threat(self) -> str:
+        return self.kind if self.kind in _WITHOUT_NORM else self.norm
 
     @property
     def description(self) -> str:
@@ -107,7 +128,7 @@ class Config(Settings):
     seed: Annotated[Whole, Field(ge=0)] = 0
 
     dataset: str
-    stream: Literal["permuted", "rotated", "split"]
+    stream: Literal["permuted", "rotated", "split", "repeated"]
     scenario: Literal["task", "domain", "class"] = "task"
     n_tasks: Annotated[Count, Field(le=10_000)]
     classes_per_task: Annotated[Whole, Field(ge=2)] | None = None
@@ -143,6 +164,8 @@ class Config(Settings):
 
     attacks: list[str] = []
     attack_settings: dict[str, AttackSettings] = {}
+    # The experience, counted from 0, at which each of these `attacks` becomes known.
+    threats: Annotated[dict[str, Annotated[Whole, Field(ge=0)]], BeforeValidator(_given)] = {}
     epsilons: list[Budget] = []
     epsilon_attack: str | None = None
     epsilon_samples: Count = 200
@@ -153,12 +176,19 @@ class Config(Settings):
         """Names are checked when a run starts, so that anyone's results can be opened."""
         for name in self.attacks:
             choice("Each of attacks", name, list(self.attack_settings))
+        for name in self.threats:
+            choice("Each of threats, one of attacks,", name, self.attacks)
+        if min(self.threats.values(), default=0):
+            raise OptionError("No threat is known at the start. Set one of threats to 0.")
         if self.epsilon_attack is not None:
-            choice("epsilon_attack, one of attacks,", self.epsilon_attack, self.attacks)
+            with_eps = [
+                n for n in self.attacks if self.attack_settings[n].kind not in _WITHOUT_NORM
+            ]
+            choice("epsilon_attack, one of attacks,", self.epsilon_attack, with_eps)
         if self.curve_attack.norm == "linf" and (eps := max(self.epsilons, default=0)) > 1:
             raise OptionError(
-                f"epsilons are in pixels from 0 to 1, so write {eps:g}/255. For L2, set "
-                "epsilon_attack to an attack in that norm."
+                f"epsilons are in pixels from 0 to 1, so write {eps:g}/255. For L2 or L1, "
+                "set epsilon_attack to an attack in that norm."
             )
         if self.momentum and self.optimizer != "sgd":
             raise OptionError(f"momentum has no effect on {self.optimizer}. Remove it.")
@@ -168,6 +198,8 @@ class Config(Settings):
             raise OptionError(f"class_order has no effect on a {self.stream} stream. Remove it.")
         if self.scenario == "class" and self.stream != "split":
             raise OptionError(f"A {self.stream} stream has no new classes. Set scenario=domain.")
+        if self.stream == "repeated" and self.scenario != "domain":
+            raise OptionError("A repeated stream has one task. Set scenario=domain.")
         if "+" in short_name(self.method) and {"joint", "separate"} & {*parts_of(self.method)}:
             raise OptionError("joint and separate are ceilings, which no other method can join.")
         if self.method == "separate" and self.scenario != "task":
@@ -189,16 +221,21 @@ class Config(Settings):
 
     @property
     def curve_attack(self) -> AttackSettings:
-        """What runs at each of `epsilons`. By default it is PGD, in L2 if all `attacks` are."""
+        """What runs at each of `epsilons`. By default it is PGD, in the norm of `attacks`."""
         if self.epsilon_attack is not None:
             named = self.attack_settings[self.epsilon_attack]
             return named.model_copy(update={"step_size": None})  # which must grow with ε
-        is_l2 = {self.attack_settings[name].norm for name in self.attacks} == {"l2"}
-        return AttackSettings(kind="pgd", eps=0.0, steps=30, norm="l2" if is_l2 else "linf")
+        norms = {self.attack_settings[name].norm for name in self.attacks}
+        norm = norms.pop() if norms in ({"l2"}, {"l1"}) else "linf"
+        return AttackSettings(kind="pgd", eps=0.0, steps=30, norm=norm)
 
     @property
     def pools(self) -> dict[str, list[str]]:
-        return pools({name: self.attack_settings[name].norm for name in self.attacks})
+        found = pools({name: self.attack_settings[name].threat for name in self.attacks})
+        return found | {"union": self.known_at(self.n_tasks - 1)} if self.threats else found
+
+    def known_at(self, experience: int) -> list[str]:
+        return [name for name, arrival in self.threats.items() if arrival <= experience]
 
     @property
     def exam(self) -> dict[str, Any]:

@@ -24,7 +24,8 @@ from avalanche_dgp.harness.report.groups import (
     spell_setting,
     varied_settings,
 )
-from avalanche_dgp.harness.report.tables import evaluations_of, setting_columns, spell_budget
+from avalanche_dgp.harness.report.tables import evaluations_of, setting_columns, spell_threat
+from avalanche_dgp.harness.report.threats import heat_maps
 from avalanche_dgp.harness.results import Result
 
 # The main methods keep the colours of the DGP paper's figures.
@@ -91,6 +92,12 @@ def _figures(series: list[_Series]) -> Iterator[tuple[str, str, Figure]]:
         "has two points, and one that is run only after the last task has one."
     )
     yield "accuracy", caption, _accuracy(series)
+    if threatened := [line for line in series if line.group.config.threats]:
+        caption = (
+            "ACC under each threat after each task. A threat's figures are bold once it is known, "
+            "and the union is over those."
+        )
+        yield "threats", caption, heat_maps({_plain(s.label): s.group for s in threatened})
     if any(run.gradient_similarity for run in runs):
         caption = "Similarity of the first task's input gradients, as in the DGP paper's Figure 5."
         yield "similarity", caption, _similarity(series)
@@ -132,8 +139,8 @@ def _accuracy(series: list[_Series]) -> Figure:
 
         _plot(panel, series, curve)
         attacks = [line.group.config.attack_settings.get(name) for line in series]
-        budgets = ", ".join(sorted({spell_budget(attack) for attack in attacks if attack}))
-        panel.set_title(_plain(f"{name}, ε = {budgets}" if budgets else name), fontsize=10)
+        budgets = ", ".join(sorted({spell_threat(attack) for attack in attacks if attack}))
+        panel.set_title(_plain(f"{name}, {budgets}" if budgets else name), fontsize=10)
         panel.set(ylabel="ACC (%)", ylim=(0, 102))
     return _with_legend(figure, panels)
 

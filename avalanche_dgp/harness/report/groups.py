@@ -14,7 +14,7 @@ from avalanche_dgp.harness.results import Result
 
 # Listed first, in the order of the paper's tables. Any others follow by name.
 FIRST_METHODS = ("sgd", "si", "agem", "ewc", "gem", "ogd", "gpm", "dgp", "frozen")
-_FIRST_DEFENSES = ("none", "igr", "distillation", "adversarial")
+_FIRST_DEFENSES = ("none", "igr", "distillation", "adversarial", "trades")
 
 
 class Estimate(NamedTuple):
@@ -79,7 +79,9 @@ class Group:
     def evaluations(self) -> list[str]:
         run, pools = self.runs[0], self.config.pools
         # A pool says nothing new if it is one attack, or the pool before it.
-        new = [n for n, own in pools.items() if own[1:] and (n == "worst" or own != pools["worst"])]
+        new = [
+            n for n, own in pools.items() if own[1:] and (n == "worst" or own != pools.get("worst"))
+        ]
         names = [name for name in run.summary if name not in pools or name in new]
         names = [name for name in names if not any(r.is_estimate(name) for r in self.runs)]
         return [name for name in names if not self.attacks or name in ("clean", *self.attacks)]

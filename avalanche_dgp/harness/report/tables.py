@@ -23,7 +23,7 @@ Columns = dict[str, list[str]]
 BEST = "*"
 _PROPER_NAMES = {"clean": "Clean", "fgsm": "FGSM", "pgd": "PGD", "apgd": "APGD", "sieve": "Sieve"}
 _PROPER_NAMES |= {"autoattack": "AutoAttack", "worst": "Worst", "union": "Union"}
-_PROPER_NAMES |= {"linf": "L∞", "l2": "L2"}
+_PROPER_NAMES |= {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 _POOLS = {"worst": ["under every attack of one norm"], "union": ["under every attack"]}
 
 
@@ -148,8 +148,12 @@ def _notes(groups: list[Group], has_best: bool) -> list[str]:
         parts = " and ".join(sorted({group.runs[0].data.evaluated_on for group in users}))
         amount = f"{counts[0]:,}" + (f" to {counts[-1]:,}" if counts[1:] else "")
         attacks = [group.config.attack_settings.get(name) for group in users]
-        budgets = sorted({f"{_PROPER_NAMES[a.norm]} ε = {spell_budget(a)}" for a in attacks if a})
-        facts = [*budgets, *_POOLS.get(name, []), f"{amount} {parts} samples per task"]
+        budgets = sorted({spell_threat(attack) for attack in attacks if attack})
+        pooled = _POOLS.get(name, [])
+        if threats := [group.config.threats for group in users if group.config.threats]:
+            budgets += sorted({_arrival(own.get(name)) for own in threats if any(attacks)})
+            pooled = ["under every known threat"] if name == "union" else pooled
+        facts = [*budgets, *pooled, f"{amount} {parts} samples per task"]
         notes.append(f"{_PROPER_NAMES.get(name, name)}: {', '.join(facts)}.")
     return notes
 
@@ -165,9 +169,19 @@ def _provenance(groups: list[Group], for_paper: bool) -> list[str]:
     return notes
 
 
+def _arrival(experience: int | None) -> str:
+    return "never trained on" if experience is None else f"known from task {experience + 1}"
+
+
+def spell_threat(attack: AttackSettings) -> str:
+    if attack.threat != attack.norm:
+        return f"{attack.kind} with {describe(attack.options)}"
+    return f"{_PROPER_NAMES[attack.norm]} ε = {spell_budget(attack)}"
+
+
 def spell_budget(attack: AttackSettings) -> str:
     """An attack whose steps cannot cover its radius must not pass for one that does."""
-    if attack.norm == "l2" and attack.reach == attack.eps:
+    if attack.norm != "linf" and attack.reach == attack.eps:
         return f"{attack.eps:.4g}"
     radius, reach = _in_grey_levels(attack.eps), _in_grey_levels(attack.reach)
     return radius if reach == radius else f"{radius} (reaches {reach})"

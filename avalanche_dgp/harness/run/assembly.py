@@ -88,11 +88,10 @@ def build_benchmark(config: Config, data: ImageData) -> CLScenario:
             seed=config.seed,
             **stream,
         )
-    build = (
-        benchmarks.permuted_benchmark
-        if config.stream == "permuted"
-        else benchmarks.rotated_benchmark
-    )
+    if config.stream == "repeated":
+        return benchmarks.repeated_benchmark(data, config.n_tasks, seed=config.seed, **stream)
+    is_permuted = config.stream == "permuted"
+    build = benchmarks.permuted_benchmark if is_permuted else benchmarks.rotated_benchmark
     return build(data, config.n_tasks, seed=config.seed, **stream)
 
 

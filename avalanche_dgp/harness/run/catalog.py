@@ -12,7 +12,7 @@ from avalanche.core import BasePlugin
 from avalanche.training.templates.base import BaseTemplate
 
 from avalanche_dgp.attacks import Attack, LibraryAttack, Transfer
-from avalanche_dgp.attacks.base import budget_of
+from avalanche_dgp.attacks.base import threat_of
 from avalanche_dgp.attacks.foreign import from_class, library_of
 from avalanche_dgp.benchmarks import load_npz
 from avalanche_dgp.errors import OptionError
@@ -26,7 +26,7 @@ from avalanche_dgp.runtime.randomness import derive_seed
 
 # What the bench gives to a factory that asks for it, and to a strategy.
 _SUPPLIED = {"seed", "base", "config", "model", "optimizer", "criterion", "device", "plugins"}
-_SUPPLIED |= {"train_mb_size", "train_epochs", "evaluator", "first_layer"}
+_SUPPLIED |= {"train_mb_size", "train_epochs", "evaluator", "first_layer", "threats"}
 
 
 def builds_strategy(part: object) -> bool:
@@ -54,7 +54,8 @@ def build_attack(settings: AttackSettings, seed: int) -> Attack:
     accepted = inspect.signature(factory).parameters
     offered = settings.model_dump(exclude={"kind", "options", "n_samples", "schedule"})
     given = {key: value for key, value in (offered | {"seed": seed}).items() if key in accepted}
-    if "eps" not in accepted or (settings.norm != "linf" and "norm" not in accepted):
+    takes_budget = "eps" in accepted and (settings.norm == "linf" or "norm" in accepted)
+    if settings.threat == settings.norm and not takes_budget:
         raise OptionError(
             f"The attack {settings.kind} must take eps, and norm unless that is linf, and return "
             "a callable (forward, x, y) -> x_adv."
@@ -63,7 +64,7 @@ def build_attack(settings: AttackSettings, seed: int) -> Attack:
     if factory is Transfer and isinstance(source := given.get("source"), str):
         given["source"] = load_model(source)
     attack = _called(factory, given, place)
-    if budget_of(attack) is None:  # the settings state it
+    if threat_of(attack) is None:  # the settings state it
         return LibraryAttack(attack=attack, eps=settings.eps, norm=settings.norm)
     return attack
 
@@ -129,9 +130,17 @@ def _build(part: str, config: Config, base: Any = None) -> list[Any]:
             )
     if isinstance(factory, type) and issubclass(factory, BaseTemplate):
         return [partial(factory, **given)]
-    supplied = {"seed": derive_seed(section, config.seed), "config": config, "base": base}
+    supplied: dict[str, Any] = {
+        "seed": derive_seed(section, config.seed),
+        "config": config,
+        "base": base,
+    }
     if "new_classes" in accepted:  # the config's own first_layer has shaped the model
         supplied["first_layer"] = "shared"
+    if "threats" in accepted:
+        threats = supplied["threats"] = {}
+        for name, arrival in config.threats.items():
+            threats.setdefault(arrival, []).append(build_attack(config.attack_settings[name], 0))
     given |= {name: value for name, value in supplied.items() if name in accepted}
     if isinstance(given.get("unlabeled"), str):
         images = load_npz(given["unlabeled"]).train.x

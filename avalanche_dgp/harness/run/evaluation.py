@@ -1,7 +1,7 @@
 """Everything that a run measures after each task."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
@@ -28,8 +28,12 @@ def counts_on_tasks(
     tasks: range,
     attacks: Mapping[str, AttackSettings],
     config: Config,
+    known: Sequence[str] = (),
 ) -> list[dict[str, Count]]:
     """Each call of the sieve pays for an audit, so tasks that share a label meet it together."""
+    if config.stream == "repeated" and tasks and tasks != range(1):
+        (counts,) = counts_on_tasks(model, stream, range(1), attacks, config, known)
+        return [dict(counts) for _ in tasks]
     has_sieve = any(attack.kind == "sieve" for attack in attacks.values())
     mixes = has_sieve and config.scenario != "task" and tasks
     together = [[*tasks]] if mixes else [[task] for task in tasks]
@@ -43,6 +47,7 @@ def counts_on_tasks(
             {name: settings.n_samples for name, settings in attacks.items()},
             [derive_seed(config.seed, task) for task in group],
             1024 if has_sieve else 256,
+            known,
         )
     ]
 
@@ -96,12 +101,14 @@ class Measurements:
     def measure(self, config: Config, strategy: Strategy, stream: Any, task: int) -> None:
         """Record the state after `task`, on the evaluation `stream`."""
         is_last = task == config.n_tasks - 1
-        for tasks in [range(task + 1)] if is_last else [range(task), range(task, task + 1)]:
+        at_once = is_last or config.stream == "repeated"
+        for tasks in [range(task + 1)] if at_once else [range(task), range(task, task + 1)]:
             is_due = {"all": True, "ends": task in tasks, "last": is_last}
             due = {n: s for n, s in config.attack_settings.items() if is_due[s.schedule]}
-            for seen, counts in zip(
-                tasks, counts_on_tasks(strategy.model, stream, tasks, due, config), strict=True
-            ):
+            rows = counts_on_tasks(
+                strategy.model, stream, tasks, due, config, config.known_at(task)
+            )
+            for seen, counts in zip(tasks, rows, strict=True):
                 self._record(config, counts, [*due], task, seen)
         if config.similarity_samples and config.method != "joint" and not config.is_routed:
             if self.probe is None:

@@ -15,7 +15,7 @@ from avalanche_dgp.core.scores import POOLED
 from avalanche_dgp.errors import DataError, OptionError
 from avalanche_dgp.harness.config.files import with_attacks
 from avalanche_dgp.harness.config.schema import AttackSettings, Config
-from avalanche_dgp.harness.report.tables import spell_budget
+from avalanche_dgp.harness.report.tables import spell_threat
 from avalanche_dgp.harness.results import FILE_NAME, load_result
 from avalanche_dgp.harness.run import assembly, provenance
 from avalanche_dgp.harness.run.evaluation import counts_on_tasks, doubts_kept
@@ -40,13 +40,13 @@ class Evaluation(BaseModel):
     commit: str | None
 
     def table(self) -> str:
-        budgets = {n: f"{a.norm} {spell_budget(a)}" for n, a in self.attack_settings.items()}
+        budgets = {n: spell_threat(a) for n, a in self.attack_settings.items()}
         rows = [
             [name, budgets.get(name), min(self.sample_counts[name]), self.acc[name], *per_task]
             for name, per_task in self.accuracies.items()
         ]
         tasks = [f"task {task + 1}" for task in range(len(rows[0]) - 4)]
-        return tabulate(rows, ["", "ε", "samples per task", "ACC", *tasks], floatfmt=".1f")
+        return tabulate(rows, ["", "threat", "samples per task", "ACC", *tasks], floatfmt=".1f")
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,10 @@ class FinishedRun:
 
     def audit(self, **options: Any) -> tuple[Audit, Path]:
         """Takes the options of `metrics.audit`. The budget is by default the last attack's."""
-        if "eps" not in options and not self.config.attacks:
+        settings = [self.config.attack_settings[name] for name in self.config.attacks]
+        last = [attack for attack in settings if attack.threat == attack.norm][-1:]
+        if "eps" not in options and not last:
             raise OptionError("The run has no attack to take a budget from. Give --eps.")
-        last = [self.config.attack_settings[name] for name in self.config.attacks[-1:]]
         budget = {"eps": last[0].eps, "norm": last[0].norm} if last else {}
         found = audit(self.model, self.stream, **{**budget, "seed": self.config.seed, **options})
         return found, found.save(self.folder, f"audit-{found.norm}-{found.eps:.4g}")

@@ -192,9 +192,9 @@ class Run:
                     record.measure(config, strategy, self.evaluation, task)
                 save()
             summary = record.summary(task, config)
-            scores = [
-                f"{name} {s['acc']:.1f}" for name, s in summary.items() if s["acc"] is not None
-            ]
+            trivial = [name for name, members in config.pools.items() if not members[1:]]
+            shown = {name: own["acc"] for name, own in summary.items() if name not in trivial}
+            scores = [f"{name} {acc:.1f}" for name, acc in shown.items() if acc is not None]
             self.say(f"ACC after task {task + 1}: {', '.join(scores)}")
             tracker.log_task(task, record)
         result = self._result(record, commit)
