@@ -51,6 +51,8 @@ _ATTACKED_SAMPLES, _MOST_FEATURES = 1000, 8192
 _WIDEST_GAP = 5.0
 # The anchor is calibrated on the very samples that it was fitted to, and so is too sure of them.
 _ANCHOR_SCALE = 0.5
+# An anchor pulls each class its own way, which the map of the drift cannot follow.
+_ANCHOR_DOUBT = 8.0
 
 
 @METHODS.register("closed-head")
@@ -197,9 +199,10 @@ class _Refit:
             ) * self._plugin.caution**0.5
         moments = self._fitted(after, moves)
         if self.earlier is not None:
-            moments = self.earlier.carried(
-                self._before, self._with_stored(after), self._labels
-            ).joined(moments)
+            drift = self._before, self._with_stored(after), self._labels
+            doubt = 0 if self.anchor is None else _ANCHOR_DOUBT
+            with private_randomness("head", self._plugin.seed):
+                moments = self.earlier.carried(*drift, doubt).joined(moments)
         moments, head = from_main_rank(
             (moments, _calibrated(moments, after[::step], self._y[::step]))
         )

@@ -4,7 +4,7 @@ extends: lora-split-cifar100
 scenario: class
 attack_settings:
   pgd: {schedule: last}
-  sieve: {kind: sieve, eps: 2/255, n_samples: 34, schedule: last}
+  sieve: {kind: sieve, eps: 2/255, schedule: last}
 
 per_method:
   soft-dgp:
