@@ -61,7 +61,8 @@ def linear_robust_mask(layer, x, y, eps, norm="linf"):
     with torch.no_grad():
         logits = layer(x.flatten(1))
         margins = logits.gather(1, y[:, None]) - logits
-        dual = (layer.weight[y][:, None] - layer.weight).norm(p=1 if norm == "linf" else 2, dim=2)
+        gaps = layer.weight[y][:, None] - layer.weight
+        dual = gaps.norm(p={"linf": 1, "l2": 2, "l1": torch.inf}[norm], dim=2)
         return (margins - eps * dual).scatter(1, y[:, None], 1.0).amin(1) > 0
 
 

@@ -29,8 +29,9 @@ class FGSM(BoundedAttack):
 class PGD(BoundedAttack):
     """Projected ascent of the cross-entropy. Returns each sample's worst point on the way.
 
-    `step_size` defaults to 2.5 · eps / steps, which is enough to cross the ball. Without
-    `keep_worst` a run gives its last point and saves a forward pass, which suits training.
+    `step_size` defaults to 2.5 · eps / steps, which is enough to cross the ball, and in L1 to
+    three times that. Without `keep_worst` a run gives its last point and saves a forward pass,
+    which suits training.
     """
 
     step_size: float | None = None
@@ -52,8 +53,8 @@ class PGD(BoundedAttack):
             raise OptionError("Restarts have no effect without keep_worst. Remove one of the two.")
 
     def perturb(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
-        step_size, ball = self.step_size or 2.5 * self.eps / self.steps, self.around(x)
-        worst = Worst(x)
+        way = (7.5 if self.norm == "l1" else 2.5) * self.eps
+        step_size, ball, worst = self.step_size or way / self.steps, self.around(x), Worst(x)
         for restart in range(self.restarts):
             # A restart from the clean image again would repeat the first run.
             is_random = self.random_start or restart
@@ -62,7 +63,7 @@ class PGD(BoundedAttack):
                 odds, gradient = odds_and_gradient(forward, point, y)
                 if self.keep_worst:
                     worst.offer(point, odds)
-                point = ball.nearest(point + step_size * ball.steepest(gradient))
+                point = ball.step(point, gradient, step_size)
             if not self.keep_worst:
                 return point
             worst.try_out(point, forward, y)

@@ -107,7 +107,7 @@ class _Search:
                 raise nan_gradient_error()
             self._note(samples, points, odds)
             stride = 2 * ball.eps * (1 - step / steps) ** 2
-            points = ball.nearest(points + stride * ball.steepest(gradient))
+            points = ball.step(points, gradient, stride)
 
     def _note(self, samples: Tensor, points: Tensor, odds: Tensor) -> None:
         progress = (1 - odds / self._clean[samples]).nan_to_num(0)

@@ -61,7 +61,7 @@ def for_training(attack: Attack, steps: int, keep_worst: bool) -> Attack:
         return replace(attack, tries=2 * steps + 1)
     if (budget := budget_of(attack)) is None:
         raise OptionError("A threat to train on must be in linf, l2 or l1, a patch or spatial.")
-    stride = budget.eps * min(1.25, 2.5 / steps) or None
+    stride = budget.eps * min(1.25, 2.5 / steps) * (2 if budget.norm == "l1" else 1) or None
     return PGD(
         eps=budget.eps, norm=budget.norm, steps=steps, step_size=stride, keep_worst=keep_worst
     )

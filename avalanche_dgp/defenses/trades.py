@@ -38,7 +38,7 @@ class TRADESPlugin(AdversarialTrainingPlugin):
     Its other arguments are those of `AdversarialTrainingPlugin`.
     """
 
-    def __init__(self, attack: Threats, weight: float = 6.0, **others: Any) -> None:
+    def __init__(self, attack: Threats, *, weight: float = 6.0, **others: Any) -> None:
         super().__init__(attack, **others)
         self.weight = options.number("weight", weight)
         for each in in_force(attack, "all", 0):
@@ -107,4 +107,4 @@ def with_pgd(
     seed: int = 0,
 ) -> TRADESPlugin:
     attacks = threats_of(threats, eps, step_size, steps, norm, keep_worst)
-    return TRADESPlugin(attacks, weight, against=against, warmup=warmup, seed=seed)
+    return TRADESPlugin(attacks, weight=weight, against=against, warmup=warmup, seed=seed)

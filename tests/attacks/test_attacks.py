@@ -41,14 +41,12 @@ def test_fgsm_follows_the_cross_entropy():
     torch.testing.assert_close(FGSM(eps=0.1)(model, x, y), (x + 0.1 * gradient.sign()).clamp(0, 1))
 
 
-@given(st.sampled_from(["linf", "l2"]), st.floats(0, 0.9), st.integers(1, 3), st.booleans())
+@given(st.sampled_from(["linf", "l2", "l1"]), st.floats(0, 0.9), st.integers(1, 3), st.booleans())
 def test_pgd_stays_in_its_ball_and_bounds(norm, eps, restarts, random_start):
     model, x, y = linear_case(4, (2, 3, 3))
     attack = PGD(eps=eps, norm=norm, steps=3, restarts=restarts, random_start=random_start)
     found = attack(model, x, y)
-    assert (found - x).flatten(1).norm(
-        p=2 if norm == "l2" else torch.inf, dim=1
-    ).max() <= eps + 1e-6
+    assert (found - x).flatten(1).norm(p=float(norm[1:]), dim=1).max() <= eps + 1e-6
     assert found.min() >= 0
     assert found.max() <= 1
 

@@ -9,14 +9,14 @@ from torch.utils.data import TensorDataset
 
 from avalanche_dgp import AdversarialTrainingPlugin, PerTask
 from avalanche_dgp.attacks import FGSM, PGD, LibraryAttack, Normalized, Square, Transfer
-from avalanche_dgp.core.scores import POOLED
+from avalanche_dgp.attacks.foreign import as_attack
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.harness.config.schema import AttackSettings
 from avalanche_dgp.harness.run.catalog import build_attack
 from avalanche_dgp.metrics import measure_robustness
 from tests.support import benchmark_of, mlp, random_tasks, strategy_of, weights
 
-EPS = {"linf": 0.01, "l2": 0.05}
+EPS = {"linf": 0.01, "l2": 0.05, "l1": 0.15}
 
 
 @pytest.fixture
@@ -27,7 +27,8 @@ def linear():
     with torch.no_grad():
         model[1].bias -= model(x).mean(0)
         margin, w = model(x).diff().abs()[:, 0], model[1].weight.diff(dim=0)
-    exact = {n: int((margin > EPS[n] * w.norm(p=p)).sum()) for n, p in [("linf", 1), ("l2", 2)]}
+    duals = {"linf": 1, "l2": 2, "l1": torch.inf}
+    exact = {n: int((margin > EPS[n] * w.norm(p=p)).sum()) for n, p in duals.items()}
     assert all(10 < count < 70 for count in exact.values())
     return model, TensorDataset(x, model(x).argmax(1)), exact
 
@@ -57,6 +58,8 @@ def own_foolbox(forward, x, y):
         ("linf", lambda m: LibraryAttack(attack=foolbox.attacks.FGSM(), eps=0.01)),
         ("linf", lambda m: configured("torchattacks:PGD")),
         ("l2", lambda m: configured("foolbox.attacks:L2PGD", "l2", steps=40)),
+        ("l1", lambda m: LibraryAttack(attack=foolbox.attacks.L1FMNAttack(steps=1000), eps=0.15)),
+        ("linf", lambda m: torchattacks.APGDT(m, eps=0.01, steps=20)),  # for 10 classes, not 2
         ("linf", lambda m: Transfer(eps=0.01, source=m)),
     ],
 )
@@ -105,7 +108,7 @@ def test_worst_pools_one_norm_and_union_all_attacks(linear):
     few = measure_robustness(model, data, attacks, n_samples=25)
     mixed = measure_robustness(model, data, attacks, n_samples={"l2": 25})
     assert mixed["linf"].total == len(data)
-    assert [mixed[name] for name in POOLED] == [few[name] for name in POOLED]
+    assert all(mixed[name] == few[name] for name in ("worst", "worst-l2", "union"))
 
 
 def test_training_with_torchattacks_equals_training_with_ours():
@@ -124,3 +127,43 @@ def test_an_attack_without_a_budget_or_in_another_norm_is_refused(linear):
         measure_robustness(*linear[:2], [foolbox.attacks.LinfPGD()])
     with pytest.raises(OptionError, match="works in l2"):
         configured("torchattacks:PGDL2")
+
+
+def test_budgets_above_one_pass_in_l1_and_l0(linear):
+    model, data, _ = linear
+    settings = AttackSettings(kind="foolbox.attacks:SparseL1DescentAttack", eps=10.0, norm="l1")
+    attacks = [
+        build_attack(settings, 0),
+        LibraryAttack(attack=foolbox.attacks.L0FMNAttack(), eps=2),
+    ]
+    x, y = data.tensors
+    for attack in attacks:
+        found = attack(model, x, y)
+        assert (found - x).flatten(1).norm(
+            p=float(attack.norm[1:]), dim=1
+        ).max() <= attack.eps + 1e-4
+        assert model(found).argmax(1).ne(y).sum() > 40
+
+
+def test_of_an_attack_without_a_budget_only_what_is_within_ours_counts(linear):
+    model, data, exact = linear
+    least = torchattacks.DeepFool(model, overshoot=0.001)
+    bounded = LibraryAttack(attack=least, eps=0.05, norm="l2")
+    counts = measure_robustness(model, data, {"bounded": bounded, "free": least})
+    assert (counts["bounded"].correct, counts["free"].correct) == (exact["l2"], 0)
+
+
+def test_torchattacks_does_not_reseed_the_global_generator(linear):
+    model, data, _ = linear
+    attack, draws = as_attack(torchattacks.APGD(model, eps=0.01, steps=2)), []
+    for _ in range(2):
+        attack(model, *data.tensors)
+        draws.append(torch.rand(()))
+    assert draws[0] != draws[1]
+
+
+def test_a_nested_attack_moves_to_the_inputs_device(linear):
+    model, data, exact = linear
+    nested = torchattacks.MultiAttack([torchattacks.FGSM(model, eps=0.01) for _ in range(2)])
+    nested.attacks[0].device = torch.device("meta")
+    assert measure_robustness(model, data, {"a": nested})["a"].correct == exact["linf"]

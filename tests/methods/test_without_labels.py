@@ -26,7 +26,7 @@ from avalanche_dgp import (
     TaskRouterPlugin,
     per_task_first_layer,
 )
-from avalanche_dgp.attacks import FGSM, PGD
+from avalanche_dgp.attacks import FGSM, PGD, Patch, Spatial
 from avalanche_dgp.attacks.base import ball
 from avalanche_dgp.benchmarks import load_digits, permuted_benchmark, split_benchmark
 from avalanche_dgp.core.mixture import Mixture
@@ -91,15 +91,25 @@ def test_a_router_that_is_easy_to_fool_scores_what_brute_force_finds():
             measure_robustness(model, TensorDataset(x, y), [attack])
 
 
-@given(st.integers(0, 10**6), st.floats(0.01, 0.5), st.sampled_from(["linf", "l2"]))
+@given(st.integers(0, 10**6), st.floats(0.01, 0.5), st.sampled_from(["linf", "l2", "l1"]))
 def test_no_route_that_a_search_can_reach_is_ruled_out(seed, eps, norm):
     source = torch.Generator().manual_seed(seed)
     router, x = router_of(torch.rand(8, 2, generator=source), 4), torch.rand(9, 2, generator=source)
     reach = router.reachable(*ball(PGD(eps=eps, norm=norm), x), norm)
     for own, centre, points in zip(reach, x, grid(x, eps, 15), strict=True):
-        inside = points[(points - centre).norm(dim=1) <= eps] if norm == "l2" else points
+        inside = points[(points - centre).norm(p=float(norm[1:]), dim=1) <= eps + 1e-7]
         assert own[router.route(inside).unique()].all()
     assert (router.reachable(x, x, norm).sum(1) == 1).all()
+
+
+def test_the_l1_certificate_is_tight_and_other_threats_are_refused():
+    router, x = router_of(torch.tensor([[0.2, 0.3], [0.8, 0.5]]), 2), torch.tensor([[0.3, 0.4]])
+    # The boundary is 0.2 away along the first axis, which is the cheapest way there.
+    reach = [router.reachable(*ball(PGD(eps=e, norm="l1"), x), "l1").sum() for e in (0.19, 0.21)]
+    assert reach == [1, 2]
+    for attack in (Patch(size=1), Spatial(degrees=5, pixels=1)):
+        with pytest.raises(IncompatibleError, match=f"threat '{attack.threat}'.*routes"):
+            measure_robustness(router, TensorDataset(x, torch.tensor([0])), [attack])
 
 
 def test_routing_keeps_robustness_on_permuted_digits():

@@ -18,6 +18,7 @@ _REVISIONS = {"moment-replay": 1}
 _WITHOUT_NORM = ("patch", "spatial")
 _EXAM = {"dataset", "image_size", "pixel_max", "channels", "stream", "scenario", "seed", "n_tasks"}
 _EXAM |= {"classes_per_task", "class_order", "validation", "test_samples", "attack_settings"}
+_EXAM |= {"threats"}
 
 
 def _as_whole(value: object) -> object:

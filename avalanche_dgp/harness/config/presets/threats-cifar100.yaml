@@ -13,7 +13,7 @@ attacks: [linf, l2, l1, patch]
 attack_settings:
   linf: {kind: pgd, eps: 4/255, steps: 10}
   l2: {kind: pgd, norm: l2, eps: 0.5, steps: 10}
-  l1: {kind: pgd, norm: l1, eps: 12, step_size: 6, steps: 10}
+  l1: {kind: pgd, norm: l1, eps: 12, steps: 10}
   patch: {kind: patch, steps: 10, options: {size: 3, places: 32, finalists: 2}}
 
 options:
