@@ -33,7 +33,7 @@ class Ball(NamedTuple):
         direction = self.steepest(gradient)
         if self.norm != "l1":
             return self._inside(point + size * direction)
-        # A projection would wear the sparse steps down, so go towards the best corner (Frank-Wolfe).
+        # A projection would wear sparse steps down, so go towards the best corner (Frank-Wolfe).
         way = self.centre + self.eps * direction - point
         return (point + way * (size / _lengths(way, 1)).clamp(max=1)).clamp(*self.bounds)
 

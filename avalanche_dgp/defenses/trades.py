@@ -25,6 +25,7 @@ from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.patching import patched
 from avalanche_dgp.runtime.randomness import generator
 
+_REFUSALS = NO_EXTRA_LOSS | {"MIRPlugin": "MIR replays within its own loss, and so without TRADES"}
 # The divergence has no gradient at the input itself, so it is taken from a point beside that.
 _NUDGE = 0.001
 _NEED_A_MISTAKE = {kind.__name__ for kind in (AutoAttack, Sieve, Square, Transfer)}
@@ -49,7 +50,7 @@ class TRADESPlugin(AdversarialTrainingPlugin):
                 )
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        refuse(self, strategy, NO_EXTRA_LOSS)
+        refuse(self, strategy, _REFUSALS)
         super().before_training(strategy)
 
     def before_training_iteration(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:

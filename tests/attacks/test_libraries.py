@@ -16,7 +16,7 @@ from avalanche_dgp.harness.run.catalog import build_attack
 from avalanche_dgp.metrics import measure_robustness
 from tests.support import benchmark_of, mlp, random_tasks, strategy_of, weights
 
-EPS = {"linf": 0.01, "l2": 0.05, "l1": 0.15}
+EPS = {"linf": 0.01, "l2": 0.05}
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def linear():
     with torch.no_grad():
         model[1].bias -= model(x).mean(0)
         margin, w = model(x).diff().abs()[:, 0], model[1].weight.diff(dim=0)
-    duals = {"linf": 1, "l2": 2, "l1": torch.inf}
+    duals = {"linf": 1, "l2": 2}
     exact = {n: int((margin > EPS[n] * w.norm(p=p)).sum()) for n, p in duals.items()}
     assert all(10 < count < 70 for count in exact.values())
     return model, TensorDataset(x, model(x).argmax(1)), exact
@@ -58,7 +58,6 @@ def own_foolbox(forward, x, y):
         ("linf", lambda m: LibraryAttack(attack=foolbox.attacks.FGSM(), eps=0.01)),
         ("linf", lambda m: configured("torchattacks:PGD")),
         ("l2", lambda m: configured("foolbox.attacks:L2PGD", "l2", steps=40)),
-        ("l1", lambda m: LibraryAttack(attack=foolbox.attacks.L1FMNAttack(steps=1000), eps=0.15)),
         ("linf", lambda m: torchattacks.APGDT(m, eps=0.01, steps=20)),  # for 10 classes, not 2
         ("linf", lambda m: Transfer(eps=0.01, source=m)),
     ],

@@ -106,12 +106,12 @@ def test_the_attack_of_trades_reaches_a_corner_of_greatest_divergence(attack):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", ["Replay", "DER", "ER_ACE", "MIR", "GenerativeReplay"])
+@pytest.mark.parametrize("name", ["Replay", "DER", "ER_ACE", "GenerativeReplay"])
 def test_trades_sees_each_replayed_sample_clean_and_attacked(name):
     counts = Counter(times_attacked(name, [TRADESPlugin(lambda forward, x, y: x + 10)]))
     assert counts.keys() == {0, 1}
     assert counts[1] > 2 * (12 + 6)
-    assert counts[0] == counts[1] or name == "MIR"  # which also scores its buffer
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("kind", [AdversarialTrainingPlugin, TRADESPlugin])
@@ -121,6 +121,8 @@ def test_the_guarantee_holds_under_every_kind_of_threat(kind):
     assert_keeps(mlp, random_tasks((1, 4, 6)), others=lambda: [kind(threats)])
 
 
-def test_trades_refuses_an_attack_that_stops_at_a_mistake():
+def test_trades_refuses_what_it_would_leave_unhardened():
+    with pytest.raises(IncompatibleError, match="MIR replays"):
+        times_attacked("MIR", [TRADESPlugin(FGSM(eps=0.1))])
     with pytest.raises(IncompatibleError, match="AutoAttack looks for a wrong class"):
         TRADESPlugin({0: FGSM(eps=0.1), 1: AutoAttack(eps=0.1)})

@@ -17,7 +17,7 @@ from tests.support import weights
 
 DIGITS = {"dataset": "digits", "batch_size": 32, "epochs": 1, "test_samples": 60, "lr": 0.05}
 DIGITS |= {f"attack_settings.{name}.steps": 5 for name in ("linf", "l2", "l1", "patch")}
-DIGITS |= {"attack_settings.l2.eps": 0.6, "attack_settings.patch.options.size": 1}
+DIGITS |= {"attack_settings.l2.eps": 0.8, "attack_settings.patch.options.size": 1}
 
 
 def test_the_union_covers_the_known_threats_and_the_heat_map_shows_them(tmp_path):
