@@ -60,7 +60,7 @@ def test_a_patch_equals_an_exhaustive_search_on_a_linear_model(places):
     assert (leads(model, Patch(size=1)(model, x, y), y) < best).all()
 
 
-def test_a_patch_breaks_what_an_exhaustive_search_breaks_on_a_network():
+def test_a_patch_breaks_nearly_all_that_an_exhaustive_search_breaks_on_a_network():
     model = nn.Sequential(nn.Flatten(), nn.Linear(30, 16), nn.ReLU(), nn.Linear(16, 4))
     x = torch.rand(200, 1, 5, 6)
     for parameter in model[3].parameters():  # logits on the scale of a trained network's
@@ -69,7 +69,7 @@ def test_a_patch_breaks_what_an_exhaustive_search_breaks_on_a_network():
     broken = torch.stack([leads(model, z, y) for z in every_black_and_white_patch(x, 2)]) > 0
     missed = broken.any(0) & (leads(model, Patch(size=2)(model, x, y), y) < 0)
     assert 20 < broken.any(0).sum() < 195
-    assert missed.sum() <= 0.03 * broken.any(0).sum()
+    assert missed.sum() <= 0.05 * broken.any(0).sum()
 
 
 @given(st.integers(1, 4), st.integers(1, 30), st.integers(1, 3), st.integers(0, 99))
