@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Another machine may need another torch: make demo CONSTRAINTS=
 CONSTRAINTS ?= -c tested-versions.txt
 
-.PHONY: demo test lint bench docs site install
+.PHONY: demo test lint bench gpu-check docs site install
 
 demo: install
 	$(BIN)/avalanche-dgp demo
@@ -19,6 +19,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m experiments.speed $(ARGS)
+
+gpu-check: install
+	$(BIN)/python -m experiments.gpu_check $(ARGS)
 
 docs: install
 	$(BIN)/python -m experiments.publish

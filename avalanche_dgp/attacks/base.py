@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -18,7 +19,10 @@ Forward = Callable[[Tensor], Tensor]
 Attack = Callable[[Forward, Tensor, Tensor], Tensor]
 PerChannel = float | Sequence[float] | Tensor
 
+Ranges = dict[tuple[float, float], Tensor]
+
 NORMS = ("linf", "l2", "l1")
+_pending: ContextVar[Ranges | None] = ContextVar("pending", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,7 @@ class PixelAttack:
     def __post_init__(self) -> None:
         if len(self.bounds) != 2 or not -math.inf < self.bounds[0] < self.bounds[1] < math.inf:
             raise OptionError(f"bounds must be finite (lowest, highest), not {self.bounds!r}.")
+        object.__setattr__(self, "bounds", tuple(self.bounds))
 
     @property
     def threat(self) -> str:
@@ -55,19 +60,36 @@ class PixelAttack:
     def check_input(self, x: Tensor) -> None:
         if not x.is_floating_point():
             raise DataError(f"Attacks need floating-point input, not {x.dtype}. Divide by 255.")
-        low, high = self.bounds
-        smallest, largest = (float(value) for value in x.detach().aminmax())
-        if not math.isfinite(smallest + largest):
-            raise DataError("The input holds NaN or infinite values. Check the data's transforms.")
-        slack = 1e-5 * (high - low)  # undoing a normalisation leaves round-off
-        if smallest < low - slack or largest > high + slack:
-            raise DataError(
-                f"The input spans [{smallest:.3g}, {largest:.3g}], outside the attack's bounds "
-                f"[{low:g}, {high:g}], so eps would not be in pixels. If the data is normalised, "
-                "as in Avalanche's classic benchmarks, give its mean= and std= to the metric or "
-                "plugin (MNIST: mean=0.1307, std=0.3081). If it has another range, give the "
-                "attack bounds=(lowest, highest)."
-            )
+        extremes, pending = torch.stack(x.detach().aminmax()), _pending.get()
+        if pending is None or x.is_cpu:
+            return check_range(self.bounds, extremes)
+        both = torch.cat([extremes, pending.get(self.bounds, extremes)])
+        pending[self.bounds] = torch.stack(both.aminmax())
+
+
+@contextmanager
+def ranges_noted(pending: Ranges) -> Iterator[None]:
+    """Within it, a GPU is not made to wait for `check_range`, which is then the caller's duty."""
+    token = _pending.set(pending)
+    try:
+        yield
+    finally:
+        _pending.reset(token)
+
+
+def check_range(bounds: tuple[float, float], extremes: Tensor) -> None:
+    (low, high), (smallest, largest) = bounds, extremes.tolist()
+    if not math.isfinite(smallest + largest):
+        raise DataError("The input holds NaN or infinite values. Check the data's transforms.")
+    slack = 1e-5 * (high - low)  # undoing a normalisation leaves round-off
+    if smallest < low - slack or largest > high + slack:
+        raise DataError(
+            f"The input spans [{smallest:.3g}, {largest:.3g}], outside the attack's bounds "
+            f"[{low:g}, {high:g}], so eps would not be in pixels. If the data is normalised, "
+            "as in Avalanche's classic benchmarks, give its mean= and std= to the metric or "
+            "plugin (MNIST: mean=0.1307, std=0.3081). If it has another range, give the "
+            "attack bounds=(lowest, highest)."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The second moment RᵀR of a stream of rows, in bounded memory."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -132,8 +133,12 @@ class GroupMoments:
         return Moment.of_product(self._products[group].cpu())
 
 
+@cache
 def float64_device(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "mps" else device
+    try:
+        return torch.zeros(1, dtype=torch.float64, device=device).device
+    except TypeError:  # as on MPS
+        return torch.device("cpu")
 
 
 class Split:

@@ -7,10 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
+from avalanche.models import MultiTaskModule
 from torch import Tensor
 
 from avalanche_dgp.attacks import PGD, Attack, Patch, Spatial
-from avalanche_dgp.attacks.base import Forward, PerChannel, in_pixels
+from avalanche_dgp.attacks.base import (
+    Forward,
+    PerChannel,
+    Ranges,
+    check_range,
+    in_pixels,
+    ranges_noted,
+)
 from avalanche_dgp.attacks.foreign import as_attack
 from avalanche_dgp.defenses.compatibility import NO_GRADIENTS
 from avalanche_dgp.defenses.threats import (
@@ -23,7 +31,7 @@ from avalanche_dgp.defenses.threats import (
 )
 from avalanche_dgp.errors import OptionError
 from avalanche_dgp.integration import online
-from avalanche_dgp.integration.adapter import ActiveLogits, logits_of
+from avalanche_dgp.integration.adapter import ActiveLogits, Task, logits_of
 from avalanche_dgp.integration.batches import Batch, current_batch, replace_input
 from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.integration.plugin import Plugin, Strategy, class_names, refuse
@@ -75,6 +83,7 @@ class AdversarialTrainingPlugin(Plugin):
         self.warmup = options.number("warmup", warmup, high=1)
         self.seed = options.whole("seed", seed, low=0)
         self._logits: dict[Any, ActiveLogits] = {}
+        self._ranges: Ranges = {}
 
     def attacks(self, strategy: Strategy) -> list[Attack]:
         """Those that the present experience trains on."""
@@ -112,6 +121,11 @@ class AdversarialTrainingPlugin(Plugin):
 
     def after_training_epoch(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         self._logits = {}
+        self._check_ranges()
+
+    def _check_ranges(self) -> None:
+        while self._ranges:
+            check_range(*self._ranges.popitem())
 
     def _choose_attack(self, strategy: Strategy) -> None:
         self._step_seed = self.seed, strategy.clock.train_iterations
@@ -139,9 +153,11 @@ class AdversarialTrainingPlugin(Plugin):
             attack = replace(attack, seed=derive_seed(self.seed, attack.seed, step, *purpose))
         attack, clean = in_pixels(as_attack(attack), self.mean, self.std), batch.x.detach()
         x, y = clean.clone(), batch.classes("Adversarial training")
-        batch = Batch(clean.clone(), y, batch.task, batch.extras, torch.arange(len(x)))
+        batch = Batch(
+            clean.clone(), y, _task_of(strategy, batch), batch.extras, torch.arange(len(x))
+        )
         # In eval mode, so that the attack moves no running statistics.
-        with evaluating(model), constant_weights(model):
+        with evaluating(model), constant_weights(model), ranges_noted(self._ranges):
             for part in batch.for_attacks():
                 if part.task not in self._logits:
                     self._logits[part.task] = ActiveLogits.find(
@@ -151,6 +167,8 @@ class AdversarialTrainingPlugin(Plugin):
                 if len(logits.units) > 1:
                     found = self._run(attack, logits, part.x, logits.labels(part.y))
                     x[part.places] = found.detach()
+        if strategy.clock.train_epoch_iterations == 0:
+            self._check_ranges()
         share = self._share_of_perturbation(strategy)
         return x if share == 1 else torch.lerp(clean, x, share)
 
@@ -198,6 +216,14 @@ def threats_of(
         experience: [for_training(attack, steps, keep_worst) for attack in own]
         for experience, own in by_experience(threats).items()
     }
+
+
+def _task_of(strategy: Strategy, batch: Batch) -> Task:
+    """Without a look at the labels where that can be avoided, since it makes a GPU wait."""
+    if not isinstance(local_model(strategy), MultiTaskModule):
+        return None
+    labels, task = getattr(strategy, "known_task", (None, None))
+    return task if labels is batch.task else batch.task
 
 
 def _checksums(x: Tensor) -> Tensor:

@@ -133,7 +133,8 @@ def sample_gradient(
             found[layer.name] = {"delta": parts[0].reshape(1, -1), "rows": calls[layer.name][0][0]}
         else:
             found[layer.name] = {"dense": layer.matrix(parts).reshape(1, -1)}
-    return found
+    # Another rank would unpickle them on this rank's GPU.
+    return {name: {key: part.cpu() for key, part in own.items()} for name, own in found.items()}
 
 
 def stack(batches: Sequence[Gradients], counts: Sequence[int]) -> Gradients:

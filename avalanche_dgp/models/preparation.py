@@ -30,9 +30,15 @@ class Arrange(nn.Module):
         self.size, self._filter, self._order = size, 1 + cubic, order
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.size is not None:
-            mode, antialias = _FILTERS[self._filter]
-            x = F.interpolate(x, self.size, mode=mode, antialias=antialias)
+        if self.size is not None and x.is_cpu:
+            x = _resized(x, self.size, self._filter)
+        elif self.size is not None:  # a GPU sums the gradient of a resize in a varying order
+            height, width = (self.size,) * 2 if isinstance(self.size, int) else self.size
+            rows, columns = (
+                _resizing(old, new, self._filter).to(x, non_blocking=True)
+                for old, new in ((x.shape[2], height), (x.shape[3], width))
+            )
+            x = rows @ x @ columns.T
         return x if self._order == [0, 1, 2] else torch.stack([x[:, c] for c in self._order], 1)
 
     def get_extra_state(self) -> Tensor:
@@ -44,6 +50,16 @@ class Arrange(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         state_dict.setdefault(f"{prefix}_extra_state", UNRECORDED)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _resized(x: Tensor, size: Any, kind: int) -> Tensor:
+    mode, antialias = _FILTERS[kind]
+    return F.interpolate(x, size, mode=mode, antialias=antialias)
+
+
+def _resizing(old: int, new: int, kind: int) -> Tensor:
+    """The matrix that resizes one axis."""
+    return _resized(torch.eye(old)[None, None], (new, old), kind)[0, 0]
 
 
 def plain(mean: Sequence[float], std: Sequence[float], size: int | None) -> nn.Sequential:

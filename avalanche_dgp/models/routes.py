@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_dgp.core.moments import float64_device
 from avalanche_dgp.models.task_routing import by_task, padded
 from avalanche_dgp.runtime.patching import patched
 
@@ -45,7 +46,7 @@ class Routes(nn.Module):
         self.n_routes = max(self.n_routes, route + 1)
 
     def route(self, x: Tensor, among: Sequence[int] | None = None) -> Tensor:
-        return self.routes[self._scores(x, among).argmax(1)]
+        return self.routes[self._scores(x, among).argmax(1).to(self.routes.device)]
 
     def dispatch(
         self, x: Tensor, call: Callable[[Tensor, int], Tensor], among: Sequence[int]
@@ -69,7 +70,7 @@ class Routes(nn.Module):
         Scores are linear, so the least margin of mean s over mean r is the margin at the centre
         less the dual norm of (w_s − w_r) · radius.
         """
-        means, low, high = self.means.double(), low.flatten(1).double(), high.flatten(1).double()
+        means, low, high = map(_exact_rows, (self.means, low, high))
         scores, radius = self._scores((low + high) / 2, among), (high - low).abs() / 2
         rivals, is_open = scores.topk(min(_RIVALS, len(means))).indices, scores.isfinite()
         for rival in rivals.unique():
@@ -80,17 +81,17 @@ class Routes(nn.Module):
                 dual = 1 if norm == "linf" else 2
                 slack = (radius[own] ** dual @ gaps.abs().T ** dual) ** (1 / dual)
             is_open[own] &= scores[own][:, rival, None] - scores[own] <= slack
-        return torch.stack([is_open[:, self.routes == r].any(1) for r in range(self.n_routes)], 1)
+        routes = self.routes.to(is_open.device)
+        return torch.stack([is_open[:, routes == r].any(1) for r in range(self.n_routes)], 1)
 
     def _scores(self, x: Tensor, among: Sequence[int] | None) -> Tensor:
         """In float64 whatever the model's precision, or a certified route could flip."""
-        means = self.means.double()
-        scores = x.detach().flatten(1).double() @ means.T - means.square().sum(1) / 2
+        means = _exact_rows(self.means)
+        scores = _exact_rows(x) @ means.T - means.square().sum(1) / 2
         if among is None:
             return scores
-        return scores.where(
-            (self.routes[:, None] == self.routes.new_tensor(among)).any(1), -torch.inf
-        )
+        is_allowed = (self.routes[:, None] == self.routes.new_tensor(among)).any(1)
+        return scores.where(is_allowed.to(scores.device), -torch.inf)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         for name in ("means", "routes"):
@@ -98,6 +99,10 @@ class Routes(nn.Module):
                 setattr(self, name, stored.to(getattr(self, name), copy=True))
         self.n_routes = max(self.routes.tolist(), default=-1) + 1
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _exact_rows(x: Tensor) -> Tensor:
+    return x.detach().flatten(1).to(float64_device(x.device)).double()
 
 
 @contextmanager

@@ -95,6 +95,14 @@ def test_moments_follow_an_affine_drift(seed):
         assert errors[0] < 0.25 * errors[1]
 
 
+def test_doubt_adds_the_covariance_of_what_the_map_misses():
+    old, probes = ClassMoments.fit(clouds(0), 5, None), torch.randn(4000, 5)
+    spread = torch.tensor([0.0, 0.0, 0.0, 0.5, 1.0])
+    drift = probes, probes + 1 + spread * torch.randn(4000, 5), torch.full([4000], -1)
+    added = (old.carried(*drift, 3).shared - old.carried(*drift).shared) / len(old.means)
+    torch.testing.assert_close(added, 3 * spread.square().diag(), atol=0.15, rtol=0)
+
+
 def test_no_sample_lies_in_the_span_of_the_stored_moments():
     features = {k: torch.randn(20, 200, generator=torch.Generator().manual_seed(k)) for k in (0, 1)}
     moments, rows = ClassMoments.fit(features, 32, None), features[0]

@@ -146,11 +146,14 @@ class _OneTaskAtATime(Naive):
     def _unpack_minibatch(self) -> None:
         super()._unpack_minibatch()
         # A plugin may bring in samples of other tasks, by a loader or by changing the batch.
-        self._own_labels = self.mb_task_id if isinstance(self.dataloader, TensorLoader) else None
+        self.known_task = None, None
+        if isinstance(self.dataloader, TensorLoader):
+            self.known_task = self.mb_task_id, self.dataloader.view.source.task
 
     def forward(self) -> Tensor:
-        if self.mb_task_id is self._own_labels and isinstance(self.model, MultiTaskModule):
-            return logits_of(self.model(self.mb_x, self.dataloader.view.source.task))
+        labels, task = self.known_task
+        if self.mb_task_id is labels and isinstance(self.model, MultiTaskModule):
+            return logits_of(self.model(self.mb_x, task))
         return logits_of(super().forward())
 
 

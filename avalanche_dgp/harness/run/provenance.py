@@ -38,6 +38,8 @@ def hardware(device: torch.device) -> str:
     if (info := Path("/proc/cpuinfo")).exists():
         lines = [line for line in info.read_text().splitlines() if line.startswith("model name")]
         processor = lines[0].partition(":")[2].strip() if lines else processor
+    if device.type != "cpu":
+        return f"{device.type} on {processor}"
     return f"{processor}, {torch.get_num_threads()} thread(s)"
 
 
