@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 
-from . import decoupling, robust, stock, tables
+from . import decoupling, robust, stock, tables, threats
 from .cells import ROOT, groups_in
 
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md")
-_BUILDERS = vars(tables) | vars(robust) | vars(decoupling) | vars(stock)
+_BUILDERS = vars(tables) | vars(robust) | vars(decoupling) | vars(stock) | vars(threats)
 _SLOT = re.compile(r"<!-- results: ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 

@@ -21,6 +21,8 @@ from .cells import (
 )
 
 _CEILINGS = ("separate", "joint")
+_DEFENCES = {"trades": ", with TRADES", "none": ", undefended"}
+_NETWORKS = {"mlp": "MLP", "convnet": "ConvNet", "pretrained/facebook/dinov2-small": "LoRA"}
 _VARIANTS = {
     "AttackedMoments": "Moments of attacked inputs",
     "Cut": "A cut in place of strengths",
@@ -40,7 +42,7 @@ def ranked(groups: Sequence[Group]) -> list[Group]:
 def scores(*folders: Sequence[Group], with_memory: bool = True) -> str:
     groups = ranked([group for folder in folders for group in folder])
     columns: dict[str, Column] = {"Stream": _stream} if len({*map(_stream, groups)}) > 1 else {}
-    columns |= {"Method": lambda group: method_name(group.method), "Seeds": seed_count}
+    columns |= {"Method": _row_name, "Seeds": seed_count}
     for name, title in EVALUATIONS.items():
         if any(name in group.evaluations for group in groups):
             columns[title] = score(name, "acc")
@@ -62,10 +64,10 @@ def headline(groups: Sequence[Group]) -> str:
 
 def leads(groups: Sequence[Group]) -> str:
     """Over the rows that have several seeds."""
-    (ours,) = [group for group in groups if group.method == "soft-dgp"]
+    (ours,) = [g for g in groups if (g.method, g.defense) == ("soft-dgp", "adversarial")]
     names = [name for name in EVALUATIONS if name in ours.evaluations]
     rows = [
-        [method_name(other.method), *(_lead(ours, other, name) for name in names)]
+        [_row_name(other), *(_lead(ours, other, name) for name in names)]
         for other in ranked(groups)
         if other is not ours and len(other.runs) > 1
     ]
@@ -91,6 +93,20 @@ def audits() -> str:
             [stream, method_name(group.method), f"{sum(passed)} of {len(passed)}", *figures]
         )
     return grid(rows)
+
+
+def stiffness(groups: Sequence[Group]) -> str:
+    """Three trials for each network."""
+    key, rows = "options.soft-dgp.stiffness", {}
+    for group in sorted(groups, key=lambda group: group.setting(key)):
+        cell = " / ".join(score(name, "acc")(group) for name in ("clean", "pgd"))
+        rows.setdefault(group.config.model, []).append(f"{group.setting(key)}: {cell}")
+    header = ["Network", "A quarter", "The default", "Four times"]
+    return grid([header, *([title, *rows[model]] for model, title in _NETWORKS.items())])
+
+
+def _row_name(group: Group) -> str:
+    return method_name(group.method) + _DEFENCES.get(group.defense, "")
 
 
 def _lead(group: Group, other: Group, name: str) -> str:
