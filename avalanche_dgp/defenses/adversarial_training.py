@@ -1,7 +1,7 @@
 """Adversarial training (Madry et al. 2018)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -84,22 +84,18 @@ class AdversarialTrainingPlugin(Plugin):
         self.seed = options.whole("seed", seed, low=0)
         self._logits: dict[Any, ActiveLogits] = {}
         self._ranges: Ranges = {}
+        self._attacks: list[Attack] = []
 
     def attacks(self, strategy: Strategy) -> list[Attack]:
         """Those that the present experience trains on."""
-        place = online.position_in_stream(strategy.experience)
-        if not online.is_online(strategy.experience):  # the same one may be trained again
-            place = max(place, strategy.clock.train_exp_counter)
-        is_joint = "JointTraining" in class_names([strategy])
-        return in_force(self.attack, self.against, math.inf if is_joint else place)
+        return in_force(self.attack, self.against, self._place(strategy))
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         refuse(self, strategy, _REFUSALS)
         super().before_training(strategy)
 
     def before_training_epoch(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        self._logits, self._attacks = {}, self.attacks(strategy)
-        self._lottery = Lottery(len(self._attacks))
+        self._logits, self._experience, self._lottery = {}, self._place(strategy), Lottery(0)
 
     def before_training_iteration(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         self._choose_attack(strategy)
@@ -127,7 +123,20 @@ class AdversarialTrainingPlugin(Plugin):
         while self._ranges:
             check_range(*self._ranges.popitem())
 
+    def _place(self, strategy: Strategy) -> float:
+        if not isinstance(self.attack, Mapping) or "JointTraining" in class_names([strategy]):
+            return math.inf
+        place = online.position_in_stream(experience := strategy.experience)
+        # The same experience may be trained again, for a new threat.
+        return (
+            place if online.is_online(experience) else max(place, strategy.clock.train_exp_counter)
+        )
+
     def _choose_attack(self, strategy: Strategy) -> None:
+        """`attack` is read anew, as a schedule of the user's may have replaced it."""
+        self._attacks = in_force(self.attack, self.against, self._experience)
+        if len(self._attacks) != len(self._lottery.errors):
+            self._lottery = Lottery(len(self._attacks))
         self._step_seed = self.seed, strategy.clock.train_iterations
         if self._attacks[1:]:
             self._lottery.draw(generator("threat", *self._step_seed))
@@ -187,7 +196,7 @@ class AdversarialTrainingPlugin(Plugin):
 @DEFENSES.register("adversarial")
 def with_pgd(
     *,
-    eps: float | None = None,
+    eps: Any = None,
     step_size: float | None = None,
     steps: int = 2,
     norm: str = "linf",
@@ -197,25 +206,18 @@ def with_pgd(
     threats: Threats | None = None,
     seed: int = 0,
 ) -> AdversarialTrainingPlugin:
-    attacks = threats_of(threats, eps, step_size, steps, norm, keep_worst)
-    return AdversarialTrainingPlugin(attacks, against=against, warmup=warmup, seed=seed)
-
-
-def threats_of(
-    threats: Threats | None, eps: Any, step_size: Any, steps: int, norm: str, keep_worst: bool
-) -> Threats:
-    """What a config trains on: its `threats`, or else the PGD of the defence's options."""
+    """It trains on the config's `threats`, or else on the PGD of these options."""
+    attacks: Threats
     if not threats:
-        return PGD(eps=eps, step_size=step_size, steps=steps, norm=norm, keep_worst=keep_worst)
-    if (eps, step_size, norm) != (None, None, "linf"):
-        raise OptionError(
-            "The config's threats bring their budgets. Set eps and step_size to null."
-        )
-    steps = options.whole("steps", steps)
-    return {
-        experience: [for_training(attack, steps, keep_worst) for attack in own]
-        for experience, own in by_experience(threats).items()
-    }
+        attacks = PGD(eps=eps, step_size=step_size, steps=steps, norm=norm, keep_worst=keep_worst)
+    elif (eps, step_size, norm) != (None, None, "linf"):
+        raise OptionError("The threats bring their budgets. Set eps and step_size to null.")
+    else:
+        attacks = {
+            at: [for_training(attack, options.whole("steps", steps), keep_worst) for attack in own]
+            for at, own in by_experience(threats).items()
+        }
+    return AdversarialTrainingPlugin(attacks, against=against, warmup=warmup, seed=seed)
 
 
 def _task_of(strategy: Strategy, batch: Batch) -> Task:

@@ -1,6 +1,5 @@
 """TRADES (Zhang et al. 2019)."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from avalanche_dgp.attacks import Attack, AutoAttack, Sieve, Square, Transfer
 from avalanche_dgp.attacks.base import Forward
-from avalanche_dgp.defenses.adversarial_training import AdversarialTrainingPlugin, threats_of
+from avalanche_dgp.defenses.adversarial_training import AdversarialTrainingPlugin, with_pgd
 from avalanche_dgp.defenses.compatibility import NO_EXTRA_LOSS
 from avalanche_dgp.defenses.threats import Threats, in_force
 from avalanche_dgp.errors import IncompatibleError
@@ -81,7 +80,7 @@ class TRADESPlugin(AdversarialTrainingPlugin):
         return attack(partial(_as_two_classes, clean, forward), x, torch.zeros_like(y))
 
 
-def _as_two_classes(clean: Tensor, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _as_two_classes(clean: Tensor, forward: Forward, x: Tensor) -> Tensor:
     """Whatever attack makes the second class likelier raises the divergence."""
     if len(x) != len(clean):
         raise IncompatibleError("TRADES needs an attack that keeps its batch whole, such as PGD.")
@@ -94,18 +93,10 @@ def divergence(clean: Tensor, attacked: Tensor) -> Tensor:
 
 
 @DEFENSES.register("trades")
-def with_pgd(
-    *,
-    eps: float | None = None,
-    weight: float = 6.0,
-    step_size: float | None = None,
-    steps: int = 2,
-    norm: str = "linf",
-    keep_worst: bool = True,
-    warmup: float = 0.0,
-    against: str = "known",
-    threats: Threats | None = None,
-    seed: int = 0,
+def for_the_bench(
+    *, weight: float = 6.0, threats: Threats | None = None, seed: int = 0, **others: Any
 ) -> TRADESPlugin:
-    attacks = threats_of(threats, eps, step_size, steps, norm, keep_worst)
-    return TRADESPlugin(attacks, weight=weight, against=against, warmup=warmup, seed=seed)
+    plain = with_pgd(threats=threats, **others)
+    return TRADESPlugin(
+        plain.attack, weight=weight, against=plain.against, warmup=plain.warmup, seed=seed
+    )

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from avalanche_dgp.attacks import FGSM, PGD, AutoAttack, Normalized
+from avalanche_dgp.attacks.autoattack import run_ensemble
 from avalanche_dgp.errors import DataError, IncompatibleError, OptionError
 from tests import oracles
 
@@ -71,12 +72,13 @@ def test_restarts_only_strengthen_pgd():
         (12, (10,), "quick", "l2"),
     ],
 )
-def test_autoattack_matches_the_closed_form(n_classes, shape, version, norm):
+def test_autoattack_matches_the_closed_form(n_classes, shape, version, norm, monkeypatch):
     model, x, y = linear_case(n_classes, shape)
     eps = 0.012 if norm == "linf" else 0.04
     expected = oracles.linear_robust_mask(model[1], x, y, eps, norm)
     assert 0 < expected.sum() < len(x)  # some samples reach the ensemble's later attacks
     state, tracer = torch.get_rng_state(), sys.gettrace()
+    monkeypatch.setitem(run_ensemble.__kwdefaults__, "queries", 100)
     found = AutoAttack(eps=eps, version=version, norm=norm)(model, x, y)
     assert torch.equal(model(found).argmax(1) == y, expected)
     assert found.shape == x.shape

@@ -16,6 +16,7 @@ from tests.support import (
     assert_keeps,
     benchmark_of,
     mlp,
+    plugin_with,
     random_tasks,
     relative,
     strategy_of,
@@ -52,6 +53,17 @@ def test_each_step_runs_one_of_the_attacks_in_force(against, expected):
 @pytest.mark.parametrize(("experiences", "expected"), [((0, 0), ["", "a"]), ((2,), ["a"])])
 def test_a_threat_arrives_on_repeated_data_and_after_a_late_start(experiences, expected):
     assert ["".join(own) for own in calls_by_experience({1: "a"}, experiences)] == expected
+
+
+def test_an_attack_that_is_swapped_by_hand_acts_from_the_next_step():
+    calls = []
+    plugin = AdversarialTrainingPlugin(lambda forward, x, y: calls.append("old") or x)
+
+    def swap(strategy):
+        plugin.attack = lambda forward, x, y: calls.append("new") or x
+
+    one_step(mlp(), [plugin, plugin_with(after_training_iteration=swap)], train_mb_size=2)
+    assert calls == ["old", "new", "new"]
 
 
 def test_the_attack_that_does_more_harm_is_drawn_more_often():

@@ -85,6 +85,7 @@ def change_in_second_task(mix, container, *, sizes=(24, 48), samples=(8, 12)):
     plugins += [AdversarialTrainingPlugin(PGD(eps=0.05, steps=2, norm="l2"))] * (
         "adversarial" in mix
     )
+    plugins += [dgp.TRADESPlugin(PGD(eps=0.5, steps=1, norm="l2"))] * ("trades" in mix)
     plugins += [plugin_with(after_training_epoch=meddle)]
     kind = Autocast if "autocast" in mix else Naive
     strategy = strategy_of(model, plugins, lambda m: optimizer_for(mix, m), kind, train_epochs=2)
@@ -108,6 +109,8 @@ def both_ways(change, *args, **options):
 @given(
     st.sets(st.sampled_from(FEATURES)), st.sampled_from([nn.Sequential, Checkpointed, Reentrant])
 )
+@example({"trades"}, nn.Sequential)
+@example({"trades", "adam"}, Checkpointed)
 @example({"held first layer"}, Reentrant)
 @example({"igr", "adversarial"}, Checkpointed)
 def test_any_mix(monkeypatch, mix, container):
