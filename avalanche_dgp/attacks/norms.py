@@ -27,7 +27,9 @@ class Ball(NamedTuple):
         room = torch.where(gradient > 0, self.bounds[1] - self.centre, self.centre - self.bounds[0])
         room = room.flatten(1).gather(1, order)
         spent = (self.eps - room.cumsum(1) + room).clamp(min=0).minimum(room)
-        return signs * torch.empty_like(spent).scatter(1, order, spent / self.eps).view(signs.shape)
+        return signs * torch.empty_like(spent).scatter(1, order, spent / max(self.eps, 1e-30)).view(
+            signs.shape
+        )
 
     def step(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
         direction = self.steepest(gradient)

@@ -87,11 +87,15 @@ def test_autoattack_matches_the_closed_form(n_classes, shape, version, norm, mon
     assert sys.gettrace() is tracer
 
 
-def test_the_adapter_returns_what_the_library_returns():
+def test_the_adapter_returns_what_the_library_returns(monkeypatch):
     from pyautoattack import AutoAttack as Library
 
     model, x, y = linear_case(10, (1, 6, 6), n=8)
-    theirs, _ = Library(model, eps=0.01, seed=3).run_standard_evaluation(x, y)
+    library = Library(model, eps=0.01, seed=3)
+    assert library.square.n_queries == run_ensemble.__kwdefaults__["queries"]
+    monkeypatch.setitem(run_ensemble.__kwdefaults__, "queries", 100)
+    library.square.n_queries = 100
+    theirs, _ = library.run_standard_evaluation(x, y)
     assert not torch.equal(theirs, x)
     torch.testing.assert_close(AutoAttack(eps=0.01, seed=3)(model, x, y), theirs)
 

@@ -107,6 +107,8 @@ def test_every_preset_runs_at_reduced_size(cli, tmp_path, data, preset):
         tiny = write_tiny_model("dinov2", tmp_path / "tiny")
         settings += [f"model=pretrained/{tiny}", "model_options.image_size=16"]
         settings += ["options.soft-dgp.stiffness=1e12"]  # random keys hardly matter to the output
+    if preset.startswith("threats-"):
+        settings += ["method=gpm", "test_samples=2"]
     if "domain-" in preset or "class-" in preset:  # a class needs 20 samples
         settings += ["dataset=digits", "classes_per_task=null", "train_samples=400"]
         settings += ["model=mlp"] * (preset == "class-split-cifar100")

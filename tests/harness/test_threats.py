@@ -59,6 +59,11 @@ def test_trades_with_new_classes_and_new_threats_resumes_exactly(tmp_path, monke
     assert torch.equal(*(weights(load_run(tmp_path / own).model) for own in ("whole", "resumed")))
 
 
+def test_a_threat_is_measured_even_if_the_attacks_leave_it_out():
+    config = load_config("threats-mnist", {"attacks": ["fgsm"]})
+    assert config.pools["union"] == ["linf", "l2", "patch"] == config.attacks[1:]
+
+
 def test_trades_starts_from_the_presets_attack():
     settings = {"defense": "trades", "options.trades.weight": 3, "options.trades.steps": 4}
     plugin, _ = catalog.build_plugins(load_config("robust-split-cifar100", settings))
@@ -73,7 +78,7 @@ def test_a_repeated_stream_has_the_same_samples_each_time():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"threats.pgd": 1}, "Each of threats"),
+        ({"threats.l3": 1}, "not 'l3'"),
         ({"threats.linf": 1}, "No threat is known at the start"),
         ({"attack_settings.patch.eps": 0.1}, "patch has no eps"),
         ({"attack_settings.patch.options.size": 0}, "size must be"),

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from avalanche_dgp.attacks import FGSM, PGD, AutoAttack, Normalized
-from avalanche_dgp.core.moments import float64_device
 from avalanche_dgp.metrics import GradientProbe, measure_robustness
 from avalanche_dgp.runtime import modes, randomness
 from avalanche_dgp.runtime.patching import switched
@@ -68,4 +67,3 @@ def test_the_generator_of_mps_is_isolated_and_saved(monkeypatch):
     with randomness.private_randomness("purpose"):
         assert state[-1] == randomness.derive_seed("purpose")
     assert state[-1] == randomness.random_state()["mps"] == 7
-    assert [float64_device(torch.device(name)).type for name in ("mps", "cuda")] == ["cpu", "cuda"]

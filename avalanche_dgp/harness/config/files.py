@@ -74,6 +74,9 @@ def load_whole_config(
         merged["attacks"] = [name.strip() for name in merged["attacks"].split(",")]
     for key in ("attacks", "epsilons", "augment"):  # all of their lines may be commented out
         merged[key] = [] if merged.get(key) is None else merged[key]
+    if isinstance(threats := merged.get("threats"), dict) and isinstance(merged["attacks"], list):
+        unlisted = [n for n, at in threats.items() if at is not None and n not in merged["attacks"]]
+        merged["attacks"] = [*merged["attacks"], *unlisted]  # or their union would leave some out
     own = merged["options"] if isinstance(merged.get("options"), dict) else {}
     if merged.get("defense") == "trades" or "trades" in own:  # it starts from the same attack
         start = {"trades": copy.deepcopy(own.get("adversarial", {}))}
