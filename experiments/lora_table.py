@@ -10,7 +10,7 @@ _ROWS: list[dict[str, Any]] = [
     {"method": "soft-dgp", "attacks": ["pgd", "sieve"]},
     *({"method": _OWN + name, "options.adversarial.warmup": 0.1} for name in _HARDENED),
     {"method": f"{_OWN}RanPAC", "defense": "none"},
-    *({"method": method} for method in ("sgd", "gpm")),
+    *({"method": method} for method in ("sgd", "gpm", "joint")),
 ]
 experiment(
     "lora",

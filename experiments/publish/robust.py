@@ -22,7 +22,6 @@ from .cells import (
 
 _CEILINGS = ("separate", "joint")
 _DEFENCES = {"trades": ", with TRADES", "none": ", undefended"}
-_NETWORKS = {"mlp": "MLP", "convnet": "ConvNet", "pretrained/facebook/dinov2-small": "LoRA"}
 _VARIANTS = {
     "AttackedMoments": "Moments of attacked inputs",
     "Cut": "A cut in place of strengths",
@@ -93,16 +92,6 @@ def audits() -> str:
             [stream, method_name(group.method), f"{sum(passed)} of {len(passed)}", *figures]
         )
     return grid(rows)
-
-
-def stiffness(groups: Sequence[Group]) -> str:
-    """Three trials for each network."""
-    key, rows = "options.soft-dgp.stiffness", {}
-    for group in sorted(groups, key=lambda group: group.setting(key)):
-        cell = " / ".join(score(name, "acc")(group) for name in ("clean", "pgd"))
-        rows.setdefault(group.config.model, []).append(f"{group.setting(key)}: {cell}")
-    header = ["Network", "A quarter", "The default", "Four times"]
-    return grid([header, *([title, *rows[model]] for model, title in _NETWORKS.items())])
 
 
 def _row_name(group: Group) -> str:
