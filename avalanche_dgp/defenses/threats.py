@@ -15,6 +15,8 @@ Attacks = Attack | Sequence[Attack]
 Threats = Attacks | Mapping[int, Attacks]
 AGAINST = ("known", "newest", "all")
 _ERROR_MEMORY = 0.9
+# Each costs a forward pass. With few, training learns to hide where a patch would hurt.
+_PLACES = 16
 
 
 def by_experience(threats: Threats) -> dict[int, list[Attack]]:
@@ -54,9 +56,9 @@ class Lottery:
 
 
 def for_training(attack: Attack, steps: int, keep_worst: bool) -> Attack:
-    """The same threat at about the cost of that many gradients."""
+    """The same threat, with that many gradients."""
     if isinstance(attack, Patch):
-        return replace(attack, steps=steps, places=2, finalists=1)
+        return replace(attack, steps=steps, places=_PLACES, finalists=1)
     if isinstance(attack, Spatial):
         return replace(attack, tries=2 * steps + 1)
     if (budget := budget_of(attack)) is None:
