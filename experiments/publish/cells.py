@@ -29,7 +29,12 @@ Column = Callable[[Group], str]
 
 @cache
 def groups_in(folder: str) -> list[Group]:
-    return group_results(load_results(RESULTS / folder))
+    """Seeds of one config stay together, even if the preset has changed between their runs."""
+    results = load_results(RESULTS / folder)
+    protocols = {result.config.fingerprint(): result.protocol for result in results}
+    for result in results:
+        result.protocol = protocols[result.config.fingerprint()]
+    return group_results(results)
 
 
 def markdown(groups: Sequence[Group], columns: dict[str, Column]) -> str:
