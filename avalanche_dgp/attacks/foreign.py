@@ -61,7 +61,7 @@ class LibraryAttack(BoundedAttack):
         super().__post_init__()
         if own_norm not in (None, self.norm):
             raise OptionError(f"{name} works in {own_norm}, not {self.norm}. Set norm={own_norm}.")
-        own = getattr(self.attack, "eps", self.eps), tuple(self.bounds)
+        own = getattr(self.attack, "eps", self.eps), self.bounds
         if library == "torchattacks" and own != (self.eps, (0, 1)):
             raise OptionError(f"{name} must have eps={self.eps:g}, and pixels from 0 to 1.")
 

@@ -93,7 +93,7 @@ class _Search:
     ) -> None:
         """PGD with falling steps, which lets go of a sample as soon as it is broken."""
         ball = self._ball.of(samples)
-        points = ball.random_point(self._source) if from_noise and len(samples) else ball.centre
+        points = ball.random_point(self._source) if from_noise else ball.centre
         for step in range(steps + 1):
             if not (stands := self._stands[samples]).any():
                 return

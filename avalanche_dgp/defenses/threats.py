@@ -15,7 +15,7 @@ Attacks = Attack | Sequence[Attack]
 Threats = Attacks | Mapping[int, Attacks]
 AGAINST = ("known", "newest", "all")
 _ERROR_MEMORY = 0.9
-# Each costs a forward pass. With few, training learns to hide where a patch would hurt.
+# Each costs a forward pass. With two, models stayed several points weaker under a patch.
 _PLACES = 16
 
 
