@@ -139,7 +139,9 @@ class AdversarialTrainingPlugin(Plugin):
             self._lottery = Lottery(len(self._attacks))
         self._step_seed = self.seed, strategy.clock.train_iterations
         if self._attacks[1:]:
-            self._lottery.draw(generator("threat", *self._step_seed))
+            older = in_force(self.attack, self.against, self._experience - 1)
+            newcomers = len(self._attacks) - len(older) if self.against == "known" else 0
+            self._lottery.draw(generator("threat", *self._step_seed), newcomers)
 
     def _forward_with_additions(
         self, strategy: Strategy, forward: Callable[[], Any], attacked: Tensor

@@ -15,6 +15,8 @@ Attacks = Attack | Sequence[Attack]
 Threats = Attacks | Mapping[int, Attacks]
 AGAINST = ("known", "newest", "all")
 _ERROR_MEMORY = 0.9
+# Older attacks have had whole experiences, and running errors do not show how far a new one lags.
+_HEAD_START = 0.5
 # Each costs a forward pass. With two, models stayed several points weaker under a patch.
 _PLACES = 16
 
@@ -45,9 +47,12 @@ class Lottery:
     def __init__(self, count: int) -> None:
         self.errors, self.drawn = torch.ones(count), 0
 
-    def draw(self, source: torch.Generator) -> int:
-        self.drawn = int(torch.multinomial(self.errors + 1e-3, 1, generator=source))
-        return self.drawn
+    def draw(self, source: torch.Generator, newcomers: int) -> None:
+        """The last attacks are the `newcomers`, which get a share of the steps beforehand."""
+        odds = self.errors + 1e-3
+        if 0 < newcomers < len(odds):
+            odds[-newcomers:] += odds.sum() * _HEAD_START / (1 - _HEAD_START) / newcomers
+        self.drawn = int(torch.multinomial(odds, 1, generator=source))
 
     def note(self, logits: Tensor, y: Tensor) -> None:
         if len(self.errors) > 1:  # or a GPU would wait for nothing
