@@ -61,13 +61,10 @@ class ClassMoments(NamedTuple):
         means, factors, labels = map(torch.cat, zip(self[:3], new[:3], strict=True))
         return ClassMoments(means, factors, labels, self.shared + new.shared)
 
-    def carried(
-        self, before: Tensor, after: Tensor, labels: Tensor, doubt: float = 0
-    ) -> "ClassMoments":
+    def carried(self, before: Tensor, after: Tensor, labels: Tensor) -> "ClassMoments":
         """Along the affine map that best explains how the features of some samples have drifted.
 
         A class that is among their `labels` moves on by what the map misses on its samples.
-        `doubt` times the covariance of those misses counts as spread, since old means err that way.
         """
         centre, drift = before.mean(0), after - before
         centred = (before - centre).double()
@@ -78,8 +75,6 @@ class ClassMoments(NamedTuple):
         means += members @ missed / members.sum(1, keepdim=True).clamp(min=1)
         linear = torch.eye(len(centre)) + slope
         shared = linear.T @ self.shared @ linear
-        if doubt:
-            shared += doubt * len(means) * _covariance(missed)
         return ClassMoments(means, self.factors @ linear, self.labels, shared)
 
     def discriminant(self) -> Discriminant:

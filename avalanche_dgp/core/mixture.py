@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # No mean is taken of fewer samples than this.
@@ -43,11 +44,14 @@ class Mixture(NamedTuple):
         """Inputs, labels and task labels."""
         chosen = torch.multinomial(self.counts.float(), count, replacement=True, generator=source)
         noise = torch.randn(count, self.factors.shape[1], generator=source).to(self.factors)
+        rank = self.factors.shape[1]
+        rows = chosen[:, None] * rank + torch.arange(rank)
+        # A weighted sum of rows for each draw, whose cost does not grow with the Gaussians.
+        offsets = F.embedding_bag(
+            rows, self.factors.flatten(0, 1), mode="sum", per_sample_weights=noise
+        )
         x = self.means[chosen]
-        for index in chosen.unique():
-            own = (chosen == index).nonzero()[:, 0]
-            offsets = (noise[own] @ self.factors[index]).view(-1, *x.shape[1:])
-            x[own] = (self.means[index] + offsets).clamp(*self.bounds[index])
+        x.add_(offsets.view(x.shape)).clamp_(self.bounds[chosen, 0], self.bounds[chosen, 1])
         return x, self.labels[chosen], self.tasks[chosen]
 
 

@@ -30,6 +30,7 @@ from avalanche_dgp.integration.structure import (
 from avalanche_dgp.integration.summaries import large_classes
 from avalanche_dgp.layers.adapters import adapters_of
 from avalanche_dgp.layers.cut import input_of
+from avalanche_dgp.methods.feature_hold import FeatureHold
 from avalanche_dgp.models.closed_form import ClosedFormHead, masked
 from avalanche_dgp.models.task_routing import MASK_VALUE
 from avalanche_dgp.projection.survey import AttackedSurvey, Survey, require_finite
@@ -51,8 +52,9 @@ _ATTACKED_SAMPLES, _MOST_FEATURES = 1000, 8192
 _WIDEST_GAP = 5.0
 # The anchor is calibrated on the very samples that it was fitted to, and so is too sure of them.
 _ANCHOR_SCALE = 0.5
-# An anchor pulls each class its own way, which the map of the drift cannot follow.
-_ANCHOR_DOUBT = 8.0
+# An anchor pulls each class its own way, which ruins pretrained features for the other classes,
+# and which the map of the drift cannot follow. These weigh the first experience's and later holds.
+_FIRST_HOLD, _LATER_HOLD = 2.0, 6.0
 
 
 @METHODS.register("closed-head")
@@ -61,7 +63,8 @@ class ClosedFormHeadPlugin(Plugin):
 
     The model's last linear layer is trained as usual, on the experience's own classes unless the
     strategy rehearses. Between experiences a `ClosedFormHead` answers in its place.
-    LoRA adapters train against a fixed closed form of all classes instead.
+    LoRA adapters train against a fixed closed form of all classes instead, and their features are
+    held near the old ones.
     A class of under 20 distinct samples is refused.
 
     Args:
@@ -117,6 +120,8 @@ class ClosedFormHeadPlugin(Plugin):
         life, closed = lifetimes(strategy), self._refit.closed
         life.experience.push(partial(self._close_experience, closed.get()))
         closed.set(self._refit.anchor)
+        if self._refit.anchor is not None:
+            life.in_steps(self._refit.hold().step)
         classes = online.classes(strategy.experience)
         if not trains_old_classes(strategy):
             life.in_steps(partial(patched, closed, "only", classes))
@@ -200,14 +205,18 @@ class _Refit:
         moments = self._fitted(after, moves)
         if self.earlier is not None:
             drift = self._before, self._with_stored(after), self._labels
-            doubt = 0 if self.anchor is None else _ANCHOR_DOUBT
             with private_randomness("head", self._plugin.seed):
-                moments = self.earlier.carried(*drift, doubt).joined(moments)
+                moments = self.earlier.carried(*drift).joined(moments)
         moments, head = from_main_rank(
             (moments, _calibrated(moments, after[::step], self._y[::step]))
         )
         self.closed.set(head)
         return moments
+
+    def hold(self) -> FeatureHold:
+        weight = _FIRST_HOLD if self.earlier is None else _LATER_HOLD
+        spread = float(self._before.var(0).sum().clamp(min=1e-12))
+        return FeatureHold(self._strategy, self._head, weight / spread)
 
     def is_stale(self) -> bool:
         return from_main_rank(not self._features(self._members[:2]).allclose(self._probe))

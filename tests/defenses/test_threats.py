@@ -9,6 +9,7 @@ from torch import nn
 
 from avalanche_dgp import AdversarialTrainingPlugin, TRADESPlugin
 from avalanche_dgp.attacks import FGSM, PGD, AutoAttack, Patch, Spatial
+from avalanche_dgp.defenses.threats import Lottery
 from avalanche_dgp.errors import IncompatibleError, OptionError
 from tests.defenses.test_defenses import TASK, after_one_step, one_step
 from tests.defenses.test_replayed import times_attacked
@@ -53,6 +54,23 @@ def test_each_step_runs_one_of_the_attacks_in_force(against, expected):
 @pytest.mark.parametrize(("experiences", "expected"), [((0, 0), ["", "a"]), ((2,), ["a"])])
 def test_a_threat_arrives_on_repeated_data_and_after_a_late_start(experiences, expected):
     assert ["".join(own) for own in calls_by_experience({1: "a"}, experiences)] == expected
+
+
+@pytest.mark.parametrize(("newcomers", "shares"), [(0, [2, 1, 1]), (1, [2, 1, 5]), (2, [2, 3, 3])])
+def test_new_threats_get_half_of_the_steps_beforehand(newcomers, shares):
+    lottery, source, drawn = Lottery(3), torch.Generator().manual_seed(0), Counter()
+    lottery.errors = torch.tensor([0.5, 0.25, 0.25])
+    for _ in range(4000):
+        lottery.draw(source, newcomers)
+        drawn[lottery.drawn] += 1 / 4000
+    assert [drawn[i] for i in range(3)] == pytest.approx(
+        [s / sum(shares) for s in shares], abs=0.03
+    )
+
+
+def test_a_threat_is_new_for_one_experience():
+    _, arrival, later = calls_by_experience({0: "abcde", 1: "f"})
+    assert arrival["f"] > 12 > later["f"]
 
 
 def test_an_attack_that_is_swapped_by_hand_acts_from_the_next_step():

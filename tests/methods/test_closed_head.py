@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from avalanche.models import IncrementalClassifier
 from avalanche.training.plugins import LwFPlugin, ReplayPlugin
 from hypothesis import given
@@ -13,6 +14,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal
 
 from avalanche_dgp import (
+    AdversarialTrainingPlugin,
     ClosedFormHeadPlugin,
     FrozenPlugin,
     SoftDGPPlugin,
@@ -95,14 +97,6 @@ def test_moments_follow_an_affine_drift(seed):
         assert errors[0] < 0.25 * errors[1]
 
 
-def test_doubt_adds_the_covariance_of_what_the_map_misses():
-    old, probes = ClassMoments.fit(clouds(0), 5, None), torch.randn(4000, 5)
-    spread = torch.tensor([0.0, 0.0, 0.0, 0.5, 1.0])
-    drift = probes, probes + 1 + spread * torch.randn(4000, 5), torch.full([4000], -1)
-    added = (old.carried(*drift, 3).shared - old.carried(*drift).shared) / len(old.means)
-    torch.testing.assert_close(added, 3 * spread.square().diag(), atol=0.15, rtol=0)
-
-
 def test_no_sample_lies_in_the_span_of_the_stored_moments():
     features = {k: torch.randn(20, 200, generator=torch.Generator().manual_seed(k)) for k in (0, 1)}
     moments, rows = ClassMoments.fit(features, 32, None), features[0]
@@ -149,6 +143,28 @@ def test_only_adapters_train_against_the_old_classes_too(build, rivals):
     logits, y = steps[0]
     assert (logits > -1000).sum(1).eq(rivals).all()
     assert ((logits.argmax(1) == y).float().mean() > 0.9) == (build is adapted)  # before any step
+
+
+@pytest.mark.parametrize("head_first", [False, True])
+def test_attacked_features_of_adapters_are_held_to_the_old_clean_ones(head_first):
+    plugins = [SoftDGPPlugin(new_classes="alone"), ClosedFormHeadPlugin()]
+    defence = AdversarialTrainingPlugin(lambda forward, x, y: 1 - x)
+    strategy = trained(adapted(), [defence, *plugins[:: -1 if head_first else 1]], 1)
+    old, experience, steps = copy.deepcopy(strategy.model[:-1]), STREAM.train_stream[1], []
+    spread = old(torch.stack([sample[0] for sample in experience.dataset])).var(0).sum()
+
+    @torch.no_grad()
+    def compare(strategy):
+        distance = (strategy.model[:-1](strategy.mb_x) - old(1 - strategy.mb_x)).square().sum(1)
+        added = strategy.loss - F.cross_entropy(strategy.mb_output, strategy.mb_y)
+        steps.append((added.item(), (6 * distance.mean() / spread).item()))
+
+    strategy.plugins.append(plugin_with(before_backward=compare))
+    strategy.train(experience)
+    added, expected = zip(*steps, strict=True)
+    assert added == pytest.approx(expected, rel=1e-3)
+    assert min(expected) > 1
+    assert not {"forward", "criterion"} & {*vars(strategy)}
 
 
 def test_attacks_can_use_its_scores():
