@@ -28,7 +28,7 @@ def experiment(
 ) -> None:
     """The grid runs once for each of the `candidates`, whose settings go on top of the others.
 
-    A candidate that names a method runs with that one alone.
+    A candidate that names a method or a preset runs with that one alone.
     """
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--presets", nargs="+", default=list(presets), help="(%(default)s)")
@@ -42,7 +42,7 @@ def experiment(
         for preset, candidate in product(options.presets, candidates):
             own = {**settings, **(per_preset or {}).get(preset, {}), **candidate}
             chosen = [each for each in options.methods if candidate.get("method", each) == each]
-            if chosen:
+            if own.pop("preset", preset) == preset and chosen:
                 axes = {"seed": options.seeds, "method": chosen, **(grid or {})}
                 configs += expand_grid([preset], own | cli.settings_of(options.set), axes)
         status = cli.launch(configs, options, group=name)

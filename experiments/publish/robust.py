@@ -80,6 +80,16 @@ def ablation(groups: Sequence[Group]) -> str:
     return markdown([group for group in ranked(groups) if group is not whole], columns)
 
 
+def stiffness(groups: Sequence[Group]) -> str:
+    """For each preset, clean / PGD at three rising values."""
+    rows: dict[str, list[str]] = {}
+    for group in sorted(groups, key=lambda g: g.setting("options.soft-dgp.stiffness")):
+        cell = " / ".join(score(name, "acc")(group) for name in ("clean", "pgd"))
+        rows.setdefault(f"`{group.config.preset}`", []).append(cell)
+    header = ["Preset", "A quarter", "The default", "Four times"]
+    return grid([header, *([name, *rows[name]] for name in sorted(rows))])
+
+
 def audits() -> str:
     rows = [["Stream", "Method", "Checks passed", "Clean", "PGD", "All of its attacks"]]
     for path in sorted(RESULTS.glob("*/*/*/*/audit-*.json")):
