@@ -5,10 +5,12 @@ from typing import Any
 from common import experiment
 
 _OWN = "experiments.variants.pretrained:"
-_HARDENED = ["FrozenBackbone+closed-head", "FirstTaskOnly+closed-head", "HardenedRanPAC"]
+_HARDENED = ["FrozenBackbone+closed-head", "FirstTaskOnly+closed-head", "HardenedRanPAC", "RanPAC"]
+_SHORT_WARMUP = {"options.adversarial.warmup": 0.1}
 _ROWS: list[dict[str, Any]] = [
     {"method": "soft-dgp", "attacks": ["pgd", "sieve"]},
-    *({"method": _OWN + name, "options.adversarial.warmup": 0.1} for name in _HARDENED),
+    *({"method": _OWN + name, **_SHORT_WARMUP} for name in _HARDENED),
+    {"method": _OWN + _HARDENED[1], **_SHORT_WARMUP, "options.closed-head.hold": 0},
     {"method": f"{_OWN}RanPAC", "defense": "none"},
     *({"method": method} for method in ("sgd", "gpm", "joint")),
 ]
@@ -16,7 +18,7 @@ experiment(
     "lora",
     __doc__,
     ["lora-class-cifar100"],
-    [row["method"] for row in _ROWS],
+    [*dict.fromkeys(row["method"] for row in _ROWS)],
     seeds=range(3),
     settings={},
     candidates=_ROWS,

@@ -55,7 +55,7 @@ class AdversarialTrainingPlugin(Plugin):
     Args:
         attack: such as `PGD(eps=0.1, step_size=0.06, steps=2)`. Single steps tend to collapse.
             It may be a list, or a mapping from the experience, counted from 0, at which attacks
-            become known. A step runs one of them, and more often those that do the most harm.
+            become known. A step runs one of them, and more often those that are new or do harm.
         against: the attacks that are "known" so far, the "newest" alone, or "all" from the start.
         warmup: the share of each experience's steps over which the perturbation grows from nothing
             to its full size. A fresh first layer under protected ones learns far better this way.

@@ -52,9 +52,8 @@ _ATTACKED_SAMPLES, _MOST_FEATURES = 1000, 8192
 _WIDEST_GAP = 5.0
 # The anchor is calibrated on the very samples that it was fitted to, and so is too sure of them.
 _ANCHOR_SCALE = 0.5
-# An anchor pulls each class its own way, which ruins pretrained features for the other classes,
-# and which the map of the drift cannot follow. These weigh the first experience's and later holds.
-_FIRST_HOLD, _LATER_HOLD = 2.0, 6.0
+# The first experience has no old classes to keep, and the most robustness to gain.
+_FIRST_SHARE_OF_HOLD = 1 / 3
 
 
 @METHODS.register("closed-head")
@@ -63,13 +62,13 @@ class ClosedFormHeadPlugin(Plugin):
 
     The model's last linear layer is trained as usual, on the experience's own classes unless the
     strategy rehearses. Between experiences a `ClosedFormHead` answers in its place.
-    LoRA adapters train against a fixed closed form of all classes instead, and their features are
-    held near the old ones.
+    LoRA adapters train against a fixed closed form of all classes instead.
     A class of under 20 distinct samples is refused.
 
     Args:
         rank: the directions in which a class may differ from the shared covariance.
         caution: how strongly the head avoids the features that an attack moves.
+        hold: how strongly adapters keep the features that they had when an experience began.
         n_samples: training samples of an experience that the moments are taken from.
     """
 
@@ -80,12 +79,13 @@ class ClosedFormHeadPlugin(Plugin):
         *,
         rank: int = 32,
         caution: float = 10.0,
+        hold: float = 6.0,
         n_samples: int | None = 20_000,
         seed: int = 0,
     ) -> None:
         super().__init__()
         self.rank, self.caution = options.whole("rank", rank), options.number("caution", caution)
-        self.n_samples = options.sample_count(n_samples)
+        self.hold, self.n_samples = options.number("hold", hold), options.sample_count(n_samples)
         self.seed = options.whole("seed", seed, low=0)
         self.moments: ClassMoments | None = None
 
@@ -120,7 +120,7 @@ class ClosedFormHeadPlugin(Plugin):
         life, closed = lifetimes(strategy), self._refit.closed
         life.experience.push(partial(self._close_experience, closed.get()))
         closed.set(self._refit.anchor)
-        if self._refit.anchor is not None:
+        if self._refit.anchor is not None and self.hold:
             life.in_steps(self._refit.hold().step)
         classes = online.classes(strategy.experience)
         if not trains_old_classes(strategy):
@@ -214,7 +214,8 @@ class _Refit:
         return moments
 
     def hold(self) -> FeatureHold:
-        weight = _FIRST_HOLD if self.earlier is None else _LATER_HOLD
+        """An anchor pulls each class its own way, which the map of the drift cannot follow."""
+        weight = self._plugin.hold * (_FIRST_SHARE_OF_HOLD if self.earlier is None else 1)
         spread = float(self._before.var(0).sum().clamp(min=1e-12))
         return FeatureHold(self._strategy, self._head, weight / spread)
 

@@ -14,7 +14,7 @@ METHODS |= {"replay": "Replay", "separate": "A network per task", "joint": "Join
 METHODS |= {"router": "Router", "moment-replay": "Moment replay"}
 METHODS |= {"adam-nscl": "Adam-NSCL", "adns": "AdNS", "closed-head": "head", "sgd": "Fine-tuning"}
 METHODS |= {"FrozenBackbone": "Frozen backbone", "FirstTaskOnly": "First task only"}
-METHODS |= {"RanPAC": "RanPAC", "HardenedRanPAC": "RanPAC, hardened"}
+METHODS |= {"RanPAC": "RanPAC", "HardenedRanPAC": "RanPAC, attacked regression"}
 EVALUATIONS = {
     "clean": "Clean",
     "pgd": "PGD",

@@ -105,7 +105,8 @@ def audits() -> str:
 
 
 def _row_name(group: Group) -> str:
-    return method_name(group.method) + _DEFENCES.get(group.defense, "")
+    is_unheld = group.setting("options.closed-head.hold") == 0
+    return method_name(group.method) + _DEFENCES.get(group.defense, "") + ", no hold" * is_unheld
 
 
 def _lead(group: Group, other: Group, name: str) -> str:
