@@ -1,6 +1,6 @@
 """Projectors: G ↦ scale · (G − G B diag(strength) Bᵀ), computed in the cheapest form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -36,9 +36,16 @@ class Projector:
         """The hard projector of the directions along which this one allows no step at all."""
         return Projector(self.basis if self.strength is None else self.basis[:, self.strength == 1])
 
+    def twice(self) -> "Projector":
+        strength = None if self.strength is None else 1 - (1 - self.strength).square()
+        return Projector(self.basis, strength, self.scale**2)
+
     def matrix(self) -> Tensor:
         removed = self.basis if self.strength is None else self.basis * self.strength
         return self.scale * (torch.eye(len(removed), dtype=removed.dtype) - removed @ self.basis.T)
+
+
+Change = Callable[[Projector], Projector]
 
 
 class CompiledProjector:
@@ -74,8 +81,8 @@ class CompiledProjector:
             self._back.add_product_(rows, self._into.times(rows), -1)
         return rows if self.scale == 1 else rows.mul_(self.scale)
 
-    def strict(self) -> "CompiledProjector":
-        return CompiledProjector(self.source.strict(), self.device, self.dtype)
+    def changed(self, change: Change) -> "CompiledProjector":
+        return CompiledProjector(change(self.source), self.device, self.dtype)
 
 
 class GroupProjectors:
@@ -100,6 +107,6 @@ class GroupProjectors:
             return rows.mul_(self._matrices)
         return rows.copy_(rows.to(self._matrices.dtype) @ self._matrices)
 
-    def strict(self) -> "GroupProjectors":
-        strict, like = {g: p.strict() for g, p in self._sources.items()}, self._matrices
-        return GroupProjectors(strict, len(like), like.device, like.dtype)
+    def changed(self, change: Change) -> "GroupProjectors":
+        changed, like = {g: change(p) for g, p in self._sources.items()}, self._matrices
+        return GroupProjectors(changed, len(like), like.device, like.dtype)

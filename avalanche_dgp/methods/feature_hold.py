@@ -29,7 +29,8 @@ class FeatureHold:
     @contextmanager
     def step(self) -> Iterator[None]:
         """To be entered before a defence has replaced the minibatch."""
-        strategy, self._old = self._strategy, self._old_features()
+        strategy = self._strategy
+        self._old = self._new = self._old_features()
         for name, stage in (("forward", self._forward), ("criterion", self._criterion)):
             patch = patched(strategy, name, partial(stage, getattr(strategy, name)))
             lifetimes(strategy).step.enter_context(patch)  # a defence's patches go on top

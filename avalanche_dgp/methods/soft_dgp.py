@@ -21,7 +21,7 @@ from avalanche_dgp.layers.adapters import Adapter
 from avalanche_dgp.layers.linear_map import LinearMap
 from avalanche_dgp.methods.automatic import AutomaticPlugin
 from avalanche_dgp.projection.method import PROTECTED, Method, Origin
-from avalanche_dgp.projection.rules import Constraint, Rules
+from avalanche_dgp.projection.rules import Constraint, Pull, Rules
 from avalanche_dgp.projection.state import Memory, ProjectionState, layer_of
 from avalanche_dgp.projection.survey import Survey, are_classes, require_finite
 from avalanche_dgp.registry import METHODS
@@ -31,7 +31,6 @@ from avalanche_dgp.runtime.randomness import generator
 
 # One number per layer needs fewer samples than a moment does.
 _FISHER_SAMPLES, _FISHER_BATCH = 256, 16
-_STEPS_PER_PULL = 16
 _STIFFNESS, _ON_ADAPTERS = 2000.0, 150.0
 # Marks the memory of an adapter.
 _ADAPTER = "adapter"
@@ -78,31 +77,14 @@ class SoftDGP(Method):
 
     def rules(self, constraints: list[Constraint], origin: Origin) -> Rules:
         """The projector acts on the gradient and again on the step, under any optimizer."""
-        pulls = [_Pull(c, self.pull, origin).add for c in constraints if not c.is_hard]
-        return Rules(on_gradient=constraints, additions=[*pulls], on_step=constraints)
+        soft = [constraint for constraint in constraints if not constraint.is_hard]
+        pulls = [Pull(c, self.pull, [*map(origin, c.parameters)]) for c in soft]
+        return Rules(on_gradient=constraints, pulls=pulls, on_step=constraints)
 
     def protected_size(self, memory: Memory) -> int:
         """The sum of the strengths."""
         strength = self.projector(memory).strength
         return 0 if strength is None else round(float(strength.sum()))
-
-
-class _Pull:
-    """Keeps many slowed steps from adding up. It changes slowly, so it is renewed now and then."""
-
-    def __init__(self, constraint: Constraint, rate: float, origin: Origin) -> None:
-        self._constraint, self._rate, self._steps = constraint, rate, 0
-        self._origins = [origin(parameter) for parameter in constraint.parameters]
-
-    def add(self) -> None:
-        self._steps, parameters = self._steps + 1, self._constraint.parameters
-        if self._steps == 1 or self._steps % _STEPS_PER_PULL == 0:
-            changes = [now - then for now, then in zip(parameters, self._origins, strict=True)]
-            self._constraint.project_(allowed := [change.clone() for change in changes])
-            self._resisted = [whole - part for whole, part in zip(changes, allowed, strict=True)]
-        for parameter, resisted in zip(parameters, self._resisted, strict=True):
-            if parameter.grad is not None:
-                parameter.grad.add_(resisted, alpha=self._rate)
 
 
 @METHODS.register("soft-dgp")

@@ -9,8 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from avalanche_dgp.core.projector import CompiledProjector, GroupProjectors
+from avalanche_dgp.core.projector import Change, CompiledProjector, GroupProjectors, Projector
 from avalanche_dgp.layers.linear_map import LinearMap
+
+_STEPS_PER_PULL = 16
 
 
 class Constraint(Protocol):
@@ -46,8 +48,11 @@ class LayerConstraint:
     @cached_property
     def strict(self) -> "LayerConstraint":
         """The part of a soft constraint that no sum of steps can get round."""
+        return self.changed(Projector.strict)
+
+    def changed(self, change: Change) -> "LayerConstraint":
         rows = None if self.rows is None else self.rows.tolist()
-        return LayerConstraint(self.layer, self.projector.strict(), rows)
+        return LayerConstraint(self.layer, self.projector.changed(change), rows)
 
 
 class HeldRows:
@@ -63,6 +68,30 @@ class HeldRows:
         tensors[0].index_fill_(0, self._rows, 0)
 
 
+@dataclass
+class Pull:
+    """Adds to the gradient `rate` times the part of the change since `origins` that the constraint
+    resists, so that many slowed steps do not add up. It is renewed only now and then."""
+
+    constraint: Constraint
+    rate: float
+    origins: list[Tensor]
+    is_projected: bool = False
+    steps: int = 0
+
+    def add(self) -> None:
+        self.steps, parameters = self.steps + 1, self.constraint.parameters
+        if self.steps == 1 or self.steps % _STEPS_PER_PULL == 0:
+            changes = [now - then for now, then in zip(parameters, self.origins, strict=True)]
+            self.constraint.project_(allowed := [change.clone() for change in changes])
+            self._resisted = [whole - part for whole, part in zip(changes, allowed, strict=True)]
+            if self.is_projected:
+                self.constraint.project_(self._resisted)
+        for parameter, resisted in zip(parameters, self._resisted, strict=True):
+            if parameter.grad is not None:
+                parameter.grad.add_(resisted, alpha=self.rate)
+
+
 @dataclass(frozen=True)
 class Rules:
     """In the order in which a step meets them.
@@ -71,7 +100,7 @@ class Rules:
         around_passes: contexts for the forward and the backward pass.
         held: parameters that must not move at all.
         on_gradient: constraints on the gradient.
-        additions: functions that add to the gradients after that.
+        additions, pulls: what adds to the gradients after that.
         on_step: constraints on the change that the optimizer makes to the weights.
     """
 
@@ -79,6 +108,7 @@ class Rules:
     held: list[nn.Parameter] = field(default_factory=list)
     on_gradient: list[Constraint] = field(default_factory=list)
     additions: list[Callable[[], None]] = field(default_factory=list)
+    pulls: list[Pull] = field(default_factory=list)
     on_step: list[Constraint] = field(default_factory=list)
 
 

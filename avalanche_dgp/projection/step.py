@@ -46,6 +46,8 @@ class Steps:
                 _project_gradient(constraint)
             for add_to_gradients in self._rules.additions:
                 add_to_gradients()
+            for pull in self._rules.pulls:
+                pull.add()
         with self._corrected():
             yield  # the optimizer steps
 

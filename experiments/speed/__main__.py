@@ -11,10 +11,10 @@ from threadpoolctl import threadpool_limits
 from avalanche_dgp.harness.run import provenance
 from avalanche_dgp.runtime.storage import write_text
 
-from . import adversarial_epoch, attack, epoch, lora, memory_update, metric, scaling, steps
+from . import adversarial_epoch, attack, epoch, lora, memory_update, metric, scaling, small, steps
 
 PARTS = ["steps", "trgp", "dropout", "update", "epoch", "adversarial", "metric", "attack"]
-PARTS += ["soft", "scaling", "long", "ogd", "lora"]
+PARTS += ["soft", "small", "replay", "scaling", "long", "ogd", "lora"]
 
 
 def main() -> None:
@@ -31,6 +31,8 @@ def main() -> None:
         "steps": steps.measure(options.rounds),
         "trgp": steps.measure_trgp(options.rounds),
         "soft": steps.measure_soft(options.rounds),
+        "small": small.measure_soft(options.rounds),
+        "replay": small.measure_moment_replay(options.rounds),
         "lora": lora.measure(options.rounds),
         "dropout": steps.measure_dropout(options.rounds),
         "adversarial": adversarial_epoch.measure(options.rounds, options.data),

@@ -1,7 +1,6 @@
 """Adapters on the real DINOv2, which is downloaded: the cost of a step, and the guarantee."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.run.assembly import build_benchmark, build_model, build_strategy
 from avalanche_dgp.harness.run.catalog import build_plugins
 
-from .setups import Ratio, Stopwatch, generated_data, in_turns, step_of_a_copy
+from .setups import Ratio, Stopwatch, generated_data, in_turns, task_of_a_copy
 
 # So few that thresholds of 1 leave room: each has ten tokens, and a layer has 384 inputs.
 _SAMPLES = 16
@@ -32,7 +31,7 @@ def _after_the_first_task(*method: Any, **settings: Any) -> tuple[Any, Any, Any]
 
 def _step(*method: Any) -> Callable[[], float]:
     strategy, _, second = _after_the_first_task(*method, epochs=1, train_samples=16 * _STEPS)
-    return partial(step_of_a_copy, strategy, second)
+    return lambda: task_of_a_copy(strategy, second).milliseconds()
 
 
 def _drift(*method: Any) -> float:

@@ -69,11 +69,15 @@ class Stopwatch(SupervisedPlugin):
         gaps = [later - earlier for earlier, later in pairwise(self.ends)]
         return 1000 * statistics.median(gaps)
 
+    def mean_milliseconds(self) -> float:
+        """For work that only some steps do, which the median would hide."""
+        return 1000 * (self.ends[-1] - self.ends[0]) / (len(self.ends) - 1)
 
-def step_of_a_copy(strategy: Any, experience: Any) -> float:
-    """In milliseconds, by the strategy's `Stopwatch`. Each round starts from the same state."""
+
+def task_of_a_copy(strategy: Any, experience: Any) -> Stopwatch:
+    """Each round starts from the same state."""
     (own := copy.deepcopy(strategy)).train(experience)
-    return next(p for p in own.plugins if isinstance(p, Stopwatch)).milliseconds()
+    return next(p for p in own.plugins if isinstance(p, Stopwatch))
 
 
 def seconds(work: Callable[[], object]) -> float:

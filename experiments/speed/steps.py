@@ -12,7 +12,7 @@ from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.run.assembly import build_benchmark, build_model, build_strategy
 from avalanche_dgp.harness.run.catalog import build_plugins
 
-from .setups import Ratio, Stopwatch, generated_data, in_turns, setup, step_of_a_copy
+from .setups import Ratio, Stopwatch, generated_data, in_turns, setup, task_of_a_copy
 from .textbook import DenseProjection
 
 
@@ -117,7 +117,7 @@ def measure_soft(rounds: int) -> Iterator[Ratio]:
     """The second task of `robust-split-cifar100`, with its adversarial training."""
     settings = {"stream": "rotated", "n_tasks": 2, "epochs": 1, "method": "sgd"}
     config = load_config("robust-split-cifar100", settings)
-    data = generated_data((3, 32, 32), 12 * config.batch_size)
+    data = generated_data((3, 32, 32), 17 * config.batch_size)
     first, second = build_benchmark(config, data).train_stream
 
     def prepared(*method: Any) -> Callable[[], float]:
@@ -126,11 +126,11 @@ def measure_soft(rounds: int) -> Iterator[Ratio]:
             config, build_model(config, data, 10), plugins, torch.device("cpu")
         )
         strategy.train(first)
-        return partial(step_of_a_copy, strategy, second)
+        return lambda: task_of_a_copy(strategy, second).mean_milliseconds()
 
     times = in_turns({"soft": prepared(SoftDGPPlugin()), "plain": prepared()}, rounds)
     work = f"Step of soft DGP, ConvNet, batch {config.batch_size}, adversarial training"
-    yield Ratio(work, "unprojected", times["soft"], times["plain"], "ms", 1.3)
+    yield Ratio(work, "unprojected", times["soft"], times["plain"], "ms", 1.1)
 
 
 def measure_dropout(rounds: int) -> Iterator[Ratio]:

@@ -167,5 +167,6 @@ def test_any_method_on_a_strided_convolution(monkeypatch, method, optimizer):
     assert relative(fast, plain) < 1e-6
     is_on_gradient = optimizer == "sgd" or method not in ("soft", "steps alone")
     assert ("thin gradient" in taken) == is_on_gradient
+    assert ("gradient only" in taken) == (optimizer == "sgd")
     assert ("scaled inputs" in taken) == (method == "trgp")
     assert ("constant weights" in taken) == (method == "hard")

@@ -5,16 +5,20 @@ from dataclasses import replace
 import torch
 from avalanche.training.templates import SupervisedTemplate
 
+from avalanche_dgp.core.projector import Projector
 from avalanche_dgp.integration.plugin import Strategy, overrides, steps_by_itself
-from avalanche_dgp.projection.rules import Constraint, Rules
+from avalanche_dgp.projection.rules import Constraint, LayerConstraint, Rules
 from avalanche_dgp.runtime import shortcuts
 from avalanche_dgp.runtime.modes import full_precision
 
 
 def gradient_only(rules: Rules, strategy: Strategy) -> Rules:
-    # A soft constraint that is on both is meant to act twice.
-    single = [c for c in rules.on_step if c.is_hard or c not in rules.on_gradient]
-    moved = [c for c in single if _step_follows_gradient(strategy, c)]
+    moved: dict[Constraint, Constraint] = {}
+    for constraint in (c for c in rules.on_step if _step_follows_gradient(strategy, c)):
+        if constraint.is_hard or constraint not in rules.on_gradient:
+            moved[constraint] = constraint
+        elif isinstance(constraint, LayerConstraint):  # a soft one on both is meant to act twice
+            moved[constraint] = constraint.changed(Projector.twice)
     if not (moved and shortcuts.take("gradient only")):
         return rules
     with torch.no_grad(), full_precision(strategy.device):
@@ -22,7 +26,8 @@ def gradient_only(rules: Rules, strategy: Strategy) -> Rules:
             _project_momentum(strategy.optimizer, constraint)
     return replace(
         rules,
-        on_gradient=list(dict.fromkeys([*rules.on_gradient, *moved])),
+        on_gradient=[*({c: c for c in rules.on_gradient} | moved).values()],
+        pulls=[replace(pull, is_projected=pull.constraint in moved) for pull in rules.pulls],
         on_step=[constraint for constraint in rules.on_step if constraint not in moved],
     )
 
