@@ -43,10 +43,10 @@ class Mixture(NamedTuple):
     def draw(self, count: int, source: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs, labels and task labels."""
         chosen = torch.multinomial(self.counts.float(), count, replacement=True, generator=source)
-        noise = torch.randn(count, self.factors.shape[1], generator=source).to(self.factors)
         rank = self.factors.shape[1]
+        noise = torch.randn(count, rank, generator=source).to(self.factors)
         rows = chosen[:, None] * rank + torch.arange(rank)
-        # A weighted sum of rows for each draw, whose cost does not grow with the Gaussians.
+        # A weighted sum of rows for each draw, without a copy of its Gaussian's factors.
         offsets = F.embedding_bag(
             rows, self.factors.flatten(0, 1), mode="sum", per_sample_weights=noise
         )

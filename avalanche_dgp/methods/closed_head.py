@@ -205,8 +205,7 @@ class _Refit:
         moments = self._fitted(after, moves)
         if self.earlier is not None:
             drift = self._before, self._with_stored(after), self._labels
-            with private_randomness("head", self._plugin.seed):
-                moments = self.earlier.carried(*drift).joined(moments)
+            moments = self.earlier.carried(*drift).joined(moments)
         moments, head = from_main_rank(
             (moments, _calibrated(moments, after[::step], self._y[::step]))
         )
