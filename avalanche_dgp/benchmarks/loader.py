@@ -11,7 +11,8 @@ from torch import Tensor
 from avalanche_dgp.integration.batches import TensorView
 from avalanche_dgp.integration.plugin import Plugin, Strategy
 
-_BATCHES_PER_CUT = 16
+# More would no longer fit into a cache.
+_SAMPLES_PER_CUT = 256
 
 
 class TensorLoader:
@@ -26,7 +27,8 @@ class TensorLoader:
 
     def __iter__(self) -> Iterator[list[Tensor]]:
         order = torch.randperm(self.size) if self.shuffle else torch.arange(self.size)
-        for start in range(0, self.n_used, step := _BATCHES_PER_CUT * self.batch_size):
+        step = self.batch_size * max(1, _SAMPLES_PER_CUT // self.batch_size)
+        for start in range(0, self.n_used, step):
             parts = self.view.batch(order[start : min(start + step, self.n_used)])
             yield from map(list, zip(*(p.split(self.batch_size) for p in parts), strict=True))
 

@@ -49,7 +49,7 @@ class ConvNet(Network):
         )
 
     def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
-        x = self.prepare(channels_last(x))
+        x = channels_last(self.prepare(x))
         for layer in (self.first, *self.body.children(), self.head):
             x = layer(x, task_label) if isinstance(layer, PerTask) else layer(x)
         return x
