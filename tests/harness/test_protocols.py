@@ -183,6 +183,18 @@ def test_bfloat16_covers_training_and_its_attack_but_no_measurement(monkeypatch)
         run.strategy()
 
 
+def test_lwf_distils_from_every_task_in_bfloat16_too(monkeypatch):
+    def trained(**settings):
+        settings |= SPLIT | {"epochs": 1, "defense": "none"}
+        run = Run(load_config("permuted-digits", settings), None, torch.device("cpu"), True)
+        run.strategy().train(run.benchmark.train_stream)
+        return weights(run.model)
+
+    monkeypatch.setattr(precision, "has_bfloat16", lambda device: True)
+    exact, half = trained(method="lwf"), trained(method="lwf", precision="bfloat16")
+    assert relative(half, exact) < relative(trained(method="sgd"), exact) / 2
+
+
 def test_test_samples_caps_what_is_evaluated_and_nothing_else():
     whole, capped = (benchmark_for(**SPLIT, validation=0.2, test_samples=n) for n in (None, 7))
     for name, stream in capped.streams.items():

@@ -37,8 +37,11 @@ class HalfPrecision(Plugin):
         lifetimes(strategy).step.enter_context(patched(model, "forward", forward))
 
 
-def _under_autocast(device: str, forward: Callable[..., Any], *args: Any) -> torch.Tensor:
+def _under_autocast(device: str, forward: Callable[..., Any], *args: Any) -> Any:
     # On a CPU, fused attention's backward pass is ten times slower in bfloat16.
     attention = differentiable_attention() if device == "cpu" else nullcontext()
     with torch.autocast(device, torch.bfloat16), attention:
-        return logits_of(forward(*args)).float()
+        output = forward(*args)
+    if args[1:] and args[1] is None:  # LwF asks for every task's logits
+        return {task: logits.float() for task, logits in output.items()}
+    return logits_of(output).float()
