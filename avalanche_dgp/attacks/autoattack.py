@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,10 @@ class AutoAttack(BoundedAttack):
         return run_ensemble(self, forward, x, y, _ENSEMBLES[self.version], seed=self.seed)
 
 
+def _in_turn(ensemble: Any, images: Tensor, y: Tensor) -> Tensor:
+    return ensemble.run_standard_evaluation(images, y, batch_size=len(images))[0]
+
+
 def run_ensemble(
     budget: BoundedAttack,
     forward: Forward,
@@ -46,8 +51,9 @@ def run_ensemble(
     *,
     seed: int,
     queries: int = 5000,
+    run: Callable[[Any, Tensor, Tensor], Tensor] = _in_turn,
 ) -> Tensor:
-    """The authors' attacks in turn."""
+    """`run` gets the authors' ensemble, images from 0 to 1, and their labels."""
     from pyautoattack import AutoAttack as Ensemble
 
     low, span = budget.bounds[0], budget.bounds[1] - budget.bounds[0]
@@ -78,8 +84,7 @@ def run_ensemble(
             ensemble.attacks_to_run, ensemble.square.n_queries = attacks, queries
             for targeted in (ensemble.apgd_targeted, ensemble.fab):
                 targeted.n_target_classes = min(targeted.n_target_classes, n_classes - 1)
-            images = _as_images((x - low) / span)
-            found, _ = ensemble.run_standard_evaluation(images, y, batch_size=len(x))
+            found = run(ensemble, _as_images((x - low) / span), y)
     finally:
         sys.settrace(tracer)
     return from_images(found).clamp(*budget.bounds)

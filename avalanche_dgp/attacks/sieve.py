@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from avalanche_dgp.attacks.autoattack import AutoAttack
+from avalanche_dgp.attacks.autoattack import AutoAttack, run_ensemble
 from avalanche_dgp.attacks.base import BoundedAttack, Forward
 from avalanche_dgp.attacks.gradient import log_odds, nan_gradient_error, odds_and_gradient
+from avalanche_dgp.attacks.side_by_side import MOST_IMAGES, side_by_side
 from avalanche_dgp.registry import ATTACKS
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.randomness import generator
@@ -48,11 +49,17 @@ class Sieve(BoundedAttack):
         found, left = search.found, search.left()
         left = left[torch.randperm(len(left), generator=generator("audit", self.seed))]
         audited, others = left.tensor_split([math.ceil(self.audit * len(left))])
-        found[audited] = standard(forward, x[audited], y[audited])
+        found[audited] = _audit(standard, forward, x[audited], y[audited])
         if len(audited) and (search.odds(audited) >= 0).any():
             for part in others.split(_BATCH):
                 found[part] = standard(forward, x[part], y[part])
         return found
+
+
+def _audit(standard: AutoAttack, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
+    if standard.norm == "linf" and 0 < len(x) <= MOST_IMAGES:
+        return run_ensemble(standard, forward, x, y, [], seed=standard.seed, run=side_by_side)
+    return standard(forward, x, y)
 
 
 class _Search:

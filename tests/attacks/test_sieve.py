@@ -2,7 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from avalanche_dgp.attacks import FGSM, PGD, AutoAttack, Sieve, sieve
+from avalanche_dgp.attacks import FGSM, PGD, AutoAttack, Sieve, Square, side_by_side, sieve
+from avalanche_dgp.attacks.autoattack import run_ensemble
+from avalanche_dgp.attacks.gradient import log_odds
 from tests import oracles
 
 
@@ -21,13 +23,14 @@ def audits(monkeypatch):
         sizes, breaks = [], False
 
         def __init__(self, **budget):
-            pass
+            vars(self).update(budget)
 
         def __call__(self, forward, x, y):
             self.sizes.append(len(x))
             return PGD(eps=0.3)(forward, x, y) if self.breaks else x
 
     monkeypatch.setattr(sieve, "AutoAttack", Standard)
+    monkeypatch.setattr(sieve, "MOST_IMAGES", 0)
     return Standard
 
 
@@ -68,3 +71,47 @@ def test_it_breaks_what_autoattack_breaks_on_a_network_at_a_fraction_of_the_work
         left.append(model(attack(model, x, y)).argmax(1).eq(y).sum())
     assert 20 < left[0] <= left[1] + 1 < left[2]
     assert work[0] < work[1] / 4
+
+
+@pytest.mark.parametrize("alone", ["apgd_targeted", "fab"])
+def test_each_targeted_attack_of_the_audit_reaches_every_target(linear, monkeypatch, alone):
+    def run(ensemble, images, labels):
+        ensemble.apgd.perturb = lambda x, y: x
+        for name, idle in {"apgd_targeted": lambda x, y: [x], "fab": lambda x, **_: x}.items():
+            if name != alone:
+                getattr(ensemble, name).attack_single_run = idle
+        return side_by_side.side_by_side(ensemble, images, labels)
+
+    model, x, y = linear
+    model.weight.data[-1] *= 8  # so that the easiest target is often not the runner-up
+    model.bias.data[-1] = -model.weight.data[-1].sum() / 2 - 0.5
+    y = model(x).argmax(1)
+    monkeypatch.setattr(side_by_side, "square", lambda logits, x, *rest: x)
+    found = run_ensemble(AutoAttack(eps=0.015), model, x, y, [], seed=0, run=run)
+    expected = oracles.linear_robust_mask(model, x, y, 0.015, "linf")
+    assert torch.equal(model(found).argmax(1) == y, expected)
+    assert (found - x).abs().max() < 0.01501
+    second = log_odds(model(x), y).argmax(1)
+    at_runner_up = x + 0.015 * (model.weight[second] - model.weight[y]).sign()
+    assert model(at_runner_up).argmax(1).eq(y).sum() > expected.sum() > 0
+
+
+def test_square_gets_as_far_by_trying_ahead_as_its_authors_do_in_turn():
+    def lead(found):
+        return log_odds(model(found), y).amax(1).mean()
+
+    def ahead(queries):
+        pairs = zip(x.split(2), y.split(2), strict=True)
+        return lead(torch.cat([side_by_side.square(model, *own, 0.03, queries) for own in pairs]))
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 4)).requires_grad_(False)
+    model[1].bias[0], passes = 5, []
+    x, y = torch.rand(40, 3, 8, 8), torch.zeros(40).long()
+    with model.register_forward_hook(lambda _, args, output: passes.append(output.clone())):
+        Square(eps=0.03, queries=400)(model, x, y)  # which returns only what it has broken
+    theirs = torch.stack([log_odds(own, y).amax(1) for own in passes if len(own) == 40])
+    theirs, passes = theirs.amax(0).mean() - lead(x), []
+    assert ahead(100) - lead(x) < 0.8 * theirs
+    model.register_forward_hook(lambda *_: passes.append(1))
+    assert ahead(400) - lead(x) == pytest.approx(theirs, rel=0.08)
+    assert len(passes) < 20 * 400 / 2

@@ -17,7 +17,7 @@ from avalanche_dgp.harness.run.runner import Run
 from avalanche_dgp.metrics import measure_robustness
 from avalanche_dgp.models.zoo import torchvision_model
 from tests.benchmarks.files import pixels
-from tests.support import plugin_with
+from tests.support import plugin_with, relative, weights
 
 SPLIT = {"stream": "split", "n_tasks": 2, "classes_per_task": 3}
 
