@@ -24,6 +24,7 @@ from .methods.dgp import DGPPlugin as DGPPlugin
 from .methods.flair import FLAIRPlugin as FLAIRPlugin
 from .methods.frozen import FrozenPlugin as FrozenPlugin
 from .methods.gpm import GPMPlugin as GPMPlugin
+from .methods.hold import HoldPlugin as HoldPlugin
 from .methods.moment_replay import MomentReplayPlugin as MomentReplayPlugin
 from .methods.muc_mas import MUCMASPlugin as MUCMASPlugin
 from .methods.ogd import OGDPlugin as OGDPlugin

@@ -1,35 +1,89 @@
-"""Three trials for each row of the robust CIFAR-100 table, on validation data."""
+"""Tunes each row of the robust CIFAR-100 table on validation data, by accuracy under PGD.
 
-from common import experiment
+Each setting in turn moves along its ladder until both of its neighbours do worse. So no winner lies
+at an end of what was tried.
+"""
 
-_RATES = [0.001, 0.003, 0.01]
-GRIDS = {
-    "soft-dgp": ("options.soft-dgp.stiffness", [500, 2000, 8000]),
-    "gpm": ("options.gpm.threshold", [0.88, 0.94, 0.97]),
-    "dgp": ("options.dgp.gradient_threshold", [0.7, 0.85, 0.95]),
-    "frozen": ("lr", [0.003, 0.01, 0.03]),
-    "sgp": ("options.sgp.scale", [3, 10, 30]),
-    "ewc": ("options.ewc.ewc_lambda", [300, 3000, 30000]),
-    "lwf": ("options.lwf.alpha", [1, 3, 10]),
-    "sgd": ("lr", [0.0003, 0.001, 0.003]),
-    "replay": ("lr", _RATES),
-    "separate": ("lr", _RATES),
-    "joint": ("lr", _RATES),
+import argparse
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from avalanche_dgp import cli
+from avalanche_dgp.harness.config import load_config
+from avalanche_dgp.harness.run.runner import run
+
+
+class Ladder(NamedTuple):
+    rungs: list[float]
+    start: float
+
+
+_RATES = [3e-5, 1e-4, 3e-4, 0.001, 0.003, 0.008, 0.02, 0.05]
+_WEIGHTS = [0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000]
+_STIFFNESS = [30, 100, 400, 2000, 8000, 30000]
+_SHARES = [0.1, 0.3, 0.5, 0.7, 0.85, 0.94, 0.97, 0.99, 0.997]
+LADDERS = {
+    "soft-dgp+hold": {
+        "options.soft-dgp.stiffness": Ladder(_STIFFNESS, 400),
+        "options.hold.weight": Ladder(_WEIGHTS, 3),
+        "later_lr": Ladder(_RATES, 0.008),
+    },
+    "soft-dgp": {
+        "options.soft-dgp.stiffness": Ladder(_STIFFNESS, 2000),
+        "later_lr": Ladder(_RATES, 0.003),
+    },
+    "sgp": {
+        "options.gpm.threshold": Ladder(_SHARES, 0.97),
+        "options.sgp.scale": Ladder(_WEIGHTS, 30),
+        "later_lr": Ladder(_RATES, 0.003),
+    },
+    "lwf": {"options.lwf.alpha": Ladder(_WEIGHTS, 10), "later_lr": Ladder(_RATES, 0.003)},
+    "gpm": {"options.gpm.threshold": Ladder(_SHARES, 0.94), "later_lr": Ladder(_RATES, 0.003)},
+    "dgp": {
+        "options.dgp.gradient_threshold": Ladder(_SHARES, 0.7),
+        "later_lr": Ladder(_RATES, 0.003),
+    },
+    "frozen": {"lr": Ladder(_RATES, 0.008)},
+    "joint": {"lr": Ladder(_RATES, 0.003)},
+    "ewc": {"options.ewc.ewc_lambda": Ladder([300, 3e3, 3e4, 3e5, 3e6], 3e4)},
+    "replay": {"lr": Ladder(_RATES, 0.001)},
+    "sgd": {"later_lr": Ladder(_RATES, 1e-4)},
+    "separate": {"lr": Ladder(_RATES, 0.003)},
 }
-TRIAL = {
-    "validation": 0.2,
-    "n_tasks": 5,
-    "attacks": ["pgd"],
-    "attack_settings.pgd.schedule": "last",
-}
+TRIAL = {"validation": 0.2, "n_tasks": 5, "attacks": ["pgd"]}
+TRIAL |= {"attack_settings.pgd.schedule": "last"}
+
+
+def climb(
+    ladders: Mapping[str, Ladder], score: Callable[[dict[str, Any]], float]
+) -> dict[str, Any]:
+    best = {key: ladder.start for key, ladder in ladders.items()}
+    for key, (rungs, _) in ladders.items():
+        while 0 < (place := rungs.index(best[key])) < len(rungs) - 1:
+            winner = max((best | {key: rungs[place + step]} for step in (0, -1, 1)), key=score)
+            if winner == best:
+                break
+            best = winner
+        else:
+            raise SystemExit(f"The best {key} is at an end of its ladder. Extend it.")
+    return best
+
+
+def main(options: argparse.Namespace) -> int:
+    for method in options.methods:
+
+        def score(settings: dict[str, Any], method: str = method) -> float:
+            settings = TRIAL | settings | cli.settings_of(options.set) | {"method": method}
+            config = load_config("robust-split-cifar100", settings)
+            result = run(config, data=options.data, out=options.out, device=options.device)
+            return result.summary["pgd"].acc
+
+        print(method, climb(LADDERS[method], score), flush=True)
+    return 0
+
 
 if __name__ == "__main__":
-    experiment(
-        "robust-cifar100-search",
-        __doc__,
-        ["robust-split-cifar100"],
-        list(GRIDS),
-        seeds=[0],
-        settings=TRIAL,
-        candidates=[{"method": m, key: v} for m, (key, values) in GRIDS.items() for v in values],
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", choices=LADDERS, default=LADDERS)
+    cli.add_run_options(parser, out="runs/robust-cifar100-search", wandb=None)
+    raise SystemExit(cli.with_plain_errors(main, parser.parse_args()))

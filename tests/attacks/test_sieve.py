@@ -98,7 +98,7 @@ def test_each_targeted_attack_of_the_audit_reaches_every_target(linear, monkeypa
 
 def test_square_gets_as_far_by_trying_ahead_as_its_authors_do_in_turn():
     def lead(found):
-        return log_odds(model(found), y).amax(1).mean()
+        return float(log_odds(model(found), y).amax(1).mean())
 
     def ahead(queries):
         pairs = zip(x.split(2), y.split(2), strict=True)
@@ -110,8 +110,9 @@ def test_square_gets_as_far_by_trying_ahead_as_its_authors_do_in_turn():
     with model.register_forward_hook(lambda _, args, output: passes.append(output.clone())):
         Square(eps=0.03, queries=400)(model, x, y)  # which returns only what it has broken
     theirs = torch.stack([log_odds(own, y).amax(1) for own in passes if len(own) == 40])
-    theirs, passes = theirs.amax(0).mean() - lead(x), []
-    assert ahead(100) - lead(x) < 0.8 * theirs
+    theirs, passes = float(theirs.amax(0).mean()) - lead(x), []
+    in_turn = lead(side_by_side.square(model, x, y, 0.03, 400)) - lead(x)  # as the batch is large
+    assert ahead(50) - lead(x) < theirs < in_turn
     model.register_forward_hook(lambda *_: passes.append(1))
-    assert ahead(400) - lead(x) == pytest.approx(theirs, rel=0.08)
+    assert ahead(400) - lead(x) == pytest.approx(in_turn, rel=0.03)
     assert len(passes) < 20 * 400 / 2

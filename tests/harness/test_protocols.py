@@ -185,7 +185,7 @@ def test_bfloat16_covers_training_and_its_attack_but_no_measurement(monkeypatch)
 
 def test_lwf_distils_from_every_task_in_bfloat16_too(monkeypatch):
     def trained(**settings):
-        settings |= SPLIT | {"epochs": 1, "defense": "none"}
+        settings |= SPLIT | {"epochs": 3, "defense": "none", "options.lwf.alpha": 10}
         run = Run(load_config("permuted-digits", settings), None, torch.device("cpu"), True)
         run.strategy().train(run.benchmark.train_stream)
         return weights(run.model)

@@ -13,14 +13,15 @@ from avalanche_dgp.runtime.modes import full_precision
 
 
 def gradient_only(rules: Rules, strategy: Strategy) -> Rules:
+    suited = [c for c in rules.on_step if _step_follows_gradient(strategy, c)]
+    if not (suited and shortcuts.take("gradient only")):
+        return rules
     moved: dict[Constraint, Constraint] = {}
-    for constraint in (c for c in rules.on_step if _step_follows_gradient(strategy, c)):
+    for constraint in suited:
         if constraint.is_hard or constraint not in rules.on_gradient:
             moved[constraint] = constraint
         elif isinstance(constraint, LayerConstraint):  # a soft one on both is meant to act twice
             moved[constraint] = constraint.changed(Projector.twice)
-    if not (moved and shortcuts.take("gradient only")):
-        return rules
     with torch.no_grad(), full_precision(strategy.device):
         for constraint in moved:
             _project_momentum(strategy.optimizer, constraint)

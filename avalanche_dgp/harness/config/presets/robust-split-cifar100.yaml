@@ -1,4 +1,4 @@
-# Our comparison under adversarial training. Not from a paper: one setting of each method was
+# Our comparison under adversarial training. Not from a paper: the settings of each method were
 # chosen on validation data, by experiments/robust_cifar100_search.py.
 extends: split-cifar100
 method: soft-dgp
@@ -9,12 +9,13 @@ epochs: 3
 batch_size: 128
 optimizer: adam
 lr: 0.003
-lr_schedule: cosine
+lr_schedule: linear
 
-attacks: [pgd, pgd-curve, apgd]
+attacks: [pgd, pgd-curve, sieve]
 attack_settings:
   pgd: {schedule: ends}
   pgd-curve: {kind: pgd, eps: 4/255, step_size: 1/255, steps: 10, random_start: false, n_samples: 100}
+  sieve: {kind: sieve, eps: 4/255, n_samples: 200, schedule: last}
   apgd: {eps: 4/255, n_samples: 30}
   autoattack: {eps: 4/255, n_samples: 30}
 epsilons: []
