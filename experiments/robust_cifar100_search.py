@@ -75,7 +75,8 @@ def main(options: argparse.Namespace) -> int:
         def score(settings: dict[str, Any], method: str = method) -> float:
             settings = TRIAL | settings | cli.settings_of(options.set) | {"method": method}
             config = load_config("robust-split-cifar100", settings)
-            result = run(config, data=options.data, out=options.out, device=options.device)
+            places = {key: vars(options)[key] for key in ("data", "out", "device", "wandb")}
+            result = run(config, **places)
             return result.summary["pgd"].acc
 
         print(method, climb(LADDERS[method], score), flush=True)
@@ -85,5 +86,5 @@ def main(options: argparse.Namespace) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=LADDERS, default=LADDERS)
-    cli.add_run_options(parser, out="runs/robust-cifar100-search", wandb=None)
+    cli.add_run_options(parser, out="runs/robust-cifar100-search")
     raise SystemExit(cli.with_plain_errors(main, parser.parse_args()))

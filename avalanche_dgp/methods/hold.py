@@ -13,7 +13,7 @@ from avalanche_dgp.integration.adapter import ModelCall
 from avalanche_dgp.integration.batches import current_batch
 from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.integration.plugin import Plugin, Strategy, steps_by_itself
-from avalanche_dgp.integration.structure import local_model
+from avalanche_dgp.integration.structure import per_task_modules
 from avalanche_dgp.methods.feature_hold import FirstWeights
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime import options
@@ -40,7 +40,7 @@ class HoldPlugin(Plugin):
 
     def before_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         experience = strategy.experience
-        known = getattr(local_model(strategy), "known_train_tasks_labels", set())
+        known = {t for m in per_task_modules(strategy.model) for t in m.known_train_tasks_labels}
         has_labels = known and not online.Outlook.of(experience).repeats_labels
         if not has_labels or online.is_online(experience) or steps_by_itself(strategy):
             raise IncompatibleError(
