@@ -6,11 +6,12 @@ at an end of what was tried.
 
 import argparse
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from avalanche_dgp import cli
-from avalanche_dgp.harness.config import load_config
-from avalanche_dgp.harness.run.runner import run
+from avalanche_dgp.harness.config import Config, load_config
+from avalanche_dgp.harness.results import load_results, run_directory
 
 
 class Ladder(NamedTuple):
@@ -54,10 +55,14 @@ TRIAL = {"validation": 0.2, "n_tasks": 5, "attacks": ["pgd"]}
 TRIAL |= {"attack_settings.pgd.schedule": "last"}
 
 
+def starts(ladders: Mapping[str, Ladder]) -> dict[str, Any]:
+    return {key: ladder.start for key, ladder in ladders.items()}
+
+
 def climb(
     ladders: Mapping[str, Ladder], score: Callable[[dict[str, Any]], float]
 ) -> dict[str, Any]:
-    best = {key: ladder.start for key, ladder in ladders.items()}
+    best = starts(ladders)
     for key, (rungs, _) in ladders.items():
         while 0 < (place := rungs.index(best[key])) < len(rungs) - 1:
             winner = max((best | {key: rungs[place + step]} for step in (0, -1, 1)), key=score)
@@ -69,22 +74,29 @@ def climb(
     return best
 
 
+def trial(method: str, changes: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
+    own = {**TRIAL, **settings, **changes, "method": method}
+    return load_config("robust-split-cifar100", own).in_effect()
+
+
 def main(options: argparse.Namespace) -> int:
+    changes, group = cli.settings_of(options.set), "robust-cifar100-search"
+
+    def score(method: str, settings: dict[str, Any]) -> float:
+        cli.launch([config := trial(method, changes, settings)], options, group=group)
+        return load_results(run_directory(config, options.out))[0].summary["pgd"].acc
+
+    if options.dry_run:  # what follows the first trials depends on their results
+        firsts = [trial(method, changes, starts(LADDERS[method])) for method in options.methods]
+        return cli.launch(firsts, options, group=group)
     for method in options.methods:
-
-        def score(settings: dict[str, Any], method: str = method) -> float:
-            settings = TRIAL | settings | cli.settings_of(options.set) | {"method": method}
-            config = load_config("robust-split-cifar100", settings)
-            places = {key: vars(options)[key] for key in ("data", "out", "device", "wandb")}
-            result = run(config, **places)
-            return result.summary["pgd"].acc
-
-        print(method, climb(LADDERS[method], score), flush=True)
+        print(method, climb(LADDERS[method], partial(score, method)), flush=True)
     return 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=LADDERS, default=LADDERS)
-    cli.add_run_options(parser, out="runs/robust-cifar100-search")
+    cli.add_run_options(parser, out="runs/robust-cifar100-search", wandb="avalanche-dgp")
+    cli.add_sweep_options(parser)
     raise SystemExit(cli.with_plain_errors(main, parser.parse_args()))

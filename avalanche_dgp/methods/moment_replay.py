@@ -164,7 +164,8 @@ class MomentReplayPlugin(Plugin):
         """Many batches are drawn at once, which is much cheaper."""
         ratio = self.ratio or min(_MOST_DRAWS, len(mixture.labels.unique()) / len(self._classes))
         size = max(1, round(ratio * strategy.train_mb_size))
-        count = size * max(1, _VALUES_PER_DRAW // (size * mixture.means[0].numel()))
+        steps = strategy.train_epochs * len(strategy.dataloader)
+        count = size * max(1, min(steps, _VALUES_PER_DRAW // (size * mixture.means[0].numel())))
         source = generator("draws", self.seed, len(mixture.means))
         while True:
             yield from zip(*(part.split(size) for part in mixture.draw(count, source)), strict=True)

@@ -58,7 +58,7 @@ class ProjectionPlugin(Plugin):
     """
 
     name: str
-    _task: Task | None
+    _task: Task | None = None
     # The state before the last task and that task's samples, should its memory need redoing.
     _ending: tuple[ProjectionState, Reservoir] | None
     _checksums: Checksums | None
@@ -257,6 +257,8 @@ class ProjectionPlugin(Plugin):
         return self._task
 
     def _drop_task(self) -> None:
+        if self._task is not None:  # a cycle, which would keep its copy of the weights alive
+            self._task.steps = None
         self._task = self._ending = self._checksums = None
 
     def _options(self) -> dict[str, str]:

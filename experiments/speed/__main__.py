@@ -11,10 +11,21 @@ from threadpoolctl import threadpool_limits
 from avalanche_dgp.harness.run import provenance
 from avalanche_dgp.runtime.storage import write_text
 
-from . import adversarial_epoch, attack, epoch, lora, memory_update, metric, scaling, small, steps
+from . import (
+    adversarial_epoch,
+    attack,
+    epoch,
+    lora,
+    memory_update,
+    metric,
+    scaling,
+    small,
+    steps,
+    whole_run,
+)
 
 PARTS = ["steps", "trgp", "dropout", "update", "epoch", "adversarial", "metric", "attack"]
-PARTS += ["soft", "small", "replay", "scaling", "long", "ogd", "lora"]
+PARTS += ["soft", "small", "replay", "scaling", "long", "ogd", "lora", "run"]
 
 
 def main() -> None:
@@ -42,6 +53,7 @@ def main() -> None:
         "metric": metric.measure(options.rounds),
         "scaling": scaling.measure(),
         "long": scaling.measure_long_stream(),
+        "run": whole_run.measure(options.data),
         "ogd": scaling.measure_ogd(),
     }
     record = json.loads(options.out.read_text("utf-8")) if options.out.exists() else {}

@@ -50,6 +50,6 @@ def measure(data: Path | None, runs: Path) -> Iterator[Ratio]:
 
         times = [seconds(lambda kind=kind: attacked(kind)) for kind in (Sieve, AutoAttack)]
         work = f"Sieve, {name}, {size:,} images"
-        yield Ratio(work, "standard AutoAttack", *times, "s", 0.15)
+        yield Ratio(work, "standard AutoAttack", *times, "s", 0.1)
         limit = 1 + 0.3 / found[AutoAttack]
         yield Ratio(work, "its robust accuracy", found[Sieve], found[AutoAttack], "%", limit)

@@ -31,7 +31,8 @@ def measure() -> Iterator[Ratio]:
 
 def measure_long_stream() -> Iterator[Ratio]:
     few, many = (_isolated(_train, "MLP", 1600, {"n_tasks": n}, None) for n in (10, 100))
-    yield Ratio("Peak memory, MLP, 100 tasks", "10 tasks", many[0], few[0], "MiB", 1.2)
+    work, beyond = "Peak memory beyond the model's, MLP, 100 tasks", many[0] - many[2]
+    yield Ratio(work, "10 tasks", beyond, few[0] - few[2], "MiB", 1.05)
     yield Ratio("Step in task 100, MLP", "in task 10", many[1], few[1], "ms", None)
 
 
@@ -43,8 +44,8 @@ def _isolated(work: Callable[..., Any], *arguments: Any) -> Any:
 
 def _train(
     network: str, size: int, settings: dict[str, Any], steps: int | None
-) -> tuple[float, float]:
-    """The process's peak resident memory, and the step time in the last task."""
+) -> tuple[float, float, float]:
+    """The process's peak resident memory, the step time in the last task, and the model's size."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     config, benchmark, model = setup(network, size, **settings)
@@ -53,7 +54,8 @@ def _train(
     assembly.build_strategy(config, model, plugins, torch.device("cpu")).train(
         benchmark.train_stream
     )
-    return _peak(), 0 if steps else watch.milliseconds()
+    weights = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
+    return _peak(), 0 if steps else watch.milliseconds(), weights
 
 
 def measure_ogd() -> Iterator[Ratio]:

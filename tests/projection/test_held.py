@@ -1,5 +1,8 @@
 """What is said to be held does not move, and whatever moves anyway is named."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -294,3 +297,15 @@ def test_a_checkpoint_recomputes_with_the_weights_of_the_task(kind, method):
         return weights(strategy.model)
 
     assert relative(trained(kind), trained(nn.Sequential)) < 1e-9
+
+
+def test_a_finished_task_lets_go_of_its_copy_of_the_weights():
+    guards = weakref.WeakSet()
+    watch = plugin_with(before_update=lambda _: guards.add(plugin._task.steps._guard))
+    strategy = strategy_of(mlp(), [plugin := exact_dgp(), watch])
+    gc.disable()  # a GPU's memory runs out long before the collector comes
+    try:
+        strategy.train(benchmark_of(random_tasks(sizes=[3] * 5)).train_stream)
+        assert len(guards) == 1
+    finally:
+        gc.enable()
