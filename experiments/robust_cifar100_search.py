@@ -51,6 +51,8 @@ LADDERS = {
     "sgd": {"later_lr": Ladder(_RATES, 1e-4)},
     "separate": {"lr": Ladder(_RATES, 0.003)},
 }
+# More tasks may need more protection, so on all ten the first setting rises for as long as it gains.
+_ON_TEN_TASKS = ("soft-dgp+hold", "soft-dgp", "sgp")
 TRIAL = {"validation": 0.2, "n_tasks": 5, "attacks": ["pgd"]}
 TRIAL |= {"attack_settings.pgd.schedule": "last"}
 
@@ -74,6 +76,17 @@ def climb(
     return best
 
 
+def tuned(method: str, score: Callable[[dict[str, Any]], float]) -> dict[str, Any]:
+    best = climb(LADDERS[method], score)
+    if method in _ON_TEN_TASKS:
+        key, (rungs, _) = next(iter(LADDERS[method].items()))
+        for rung in rungs[rungs.index(best[key]) + 1 :]:
+            if score(best | {"n_tasks": 10, key: rung}) <= score(best | {"n_tasks": 10}):
+                break
+            best[key] = rung
+    return best
+
+
 def trial(method: str, changes: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
     own = {**TRIAL, **settings, **changes, "method": method}
     return load_config("robust-split-cifar100", own).in_effect()
@@ -90,7 +103,7 @@ def main(options: argparse.Namespace) -> int:
         firsts = [trial(method, changes, starts(LADDERS[method])) for method in options.methods]
         return cli.launch(firsts, options, group=group)
     for method in options.methods:
-        print(method, climb(LADDERS[method], partial(score, method)), flush=True)
+        print(method, tuned(method, partial(score, method)), flush=True)
     return 0
 
 
