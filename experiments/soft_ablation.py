@@ -8,6 +8,7 @@ methods += [
     f"experiments.variants.soft:{name}"
     for name in ("AttackedMoments", "BothSides", "Cut", "StepOnly", "NoPull")
 ]
+settings = TRIAL | {"lr_schedule": "cosine", "later_lr": None}
 experiment(
-    "soft-ablation", __doc__, ["robust-split-cifar100"], methods, seeds=range(3), settings=TRIAL
+    "soft-ablation", __doc__, ["robust-split-cifar100"], methods, seeds=range(3), settings=settings
 )

@@ -6,7 +6,7 @@ from common import experiment
 
 _SHORTENED: dict[str, tuple[float, dict[str, Any]]] = {
     "robust-permuted-mnist": (2000, {"n_tasks": 5, "epochs": 1, "test_samples": 2000}),
-    "robust-split-cifar100": (2000, {"n_tasks": 4}),
+    "robust-split-cifar100": (2000, {"n_tasks": 4, "lr_schedule": "cosine", "later_lr": None}),
     "lora-split-cifar100": (150, {"n_tasks": 3, "test_samples": 300}),
 }
 _TRIAL = {"validation": 0.1, "attacks": ["pgd"], "attack_settings.pgd.schedule": "last"}

@@ -30,5 +30,6 @@ options:
   lwf: {alpha: 10}
 
 per_method:
-  frozen: {lr: 0.01}
+  soft-dgp: {later_lr: 0.008}
+  frozen: {lr: 0.008}
   replay: {lr: 0.001}

@@ -7,6 +7,7 @@ n_tasks: 3
 method: sgd
 epochs: 1
 lr_schedule: cosine
+later_lr: null
 test_samples: 1000
 
 threats: {linf: 0, l2: 1, l1: 2}
