@@ -51,7 +51,7 @@ LADDERS = {
     "sgd": {"later_lr": Ladder(_RATES, 1e-4)},
     "separate": {"lr": Ladder(_RATES, 0.003)},
 }
-# More tasks may need more protection, so on all ten the first setting rises for as long as it gains.
+# More tasks may need more protection, so on all ten the first setting rises while it gains.
 _ON_TEN_TASKS = ("soft-dgp+hold", "soft-dgp", "sgp")
 TRIAL = {"validation": 0.2, "n_tasks": 5, "attacks": ["pgd"]}
 TRIAL |= {"attack_settings.pgd.schedule": "last"}

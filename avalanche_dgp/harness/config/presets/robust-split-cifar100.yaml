@@ -32,4 +32,4 @@ options:
 per_method:
   soft-dgp: {later_lr: 0.008}
   frozen: {lr: 0.008}
-  replay: {lr: 0.001}
+  sgd: {later_lr: 1e-4}
