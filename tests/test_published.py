@@ -4,11 +4,16 @@ import json
 
 import pytest
 
+from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.report import group_results
 from avalanche_dgp.harness.results import Result
+from avalanche_dgp.harness.run.catalog import options_in_effect
+from experiments.publish.cells import groups_in
 from experiments.publish.pages import PAGES, with_current_tables
+from experiments.publish.search import winners
 from experiments.publish.stock import misses
 from experiments.publish.tables import papers
+from experiments.robust_cifar100_search import Ladder, climb
 from experiments.stock_matrix import Cell
 from tests.support import ROOT
 
@@ -36,6 +41,22 @@ def test_a_row_has_our_figure_and_budget_beside_the_papers():
     assert "|  | DGP | full, 3 seeds | – (97.6) | – (81.2) | 80.0 ± 10.0 (81.6) |" in rows
     assert any("| GPM | 1 of 10 epochs |" in row and "50.0 (70.4)" in row for row in rows)
     assert any("| EWC | not measured |" in row for row in rows)
+
+
+def test_the_robust_preset_has_what_its_search_chose():
+    for method, best in winners(groups_in("robust-cifar100-search")).items():
+        plain, chosen = (
+            load_config("robust-split-cifar100", {"method": method, **own}) for own in ({}, best)
+        )
+        assert options_in_effect(plain) == options_in_effect(chosen)
+        assert (plain.lr, plain.later_lr or plain.lr) == (chosen.lr, chosen.later_lr or chosen.lr)
+
+
+def test_a_search_ends_between_two_worse_neighbours():
+    ladders = {"a": Ladder([*range(9)], 1), "b": Ladder([*range(9)], 7)}
+    assert climb(ladders, lambda s: -abs(s["a"] - 5) - abs(s["b"] - 2)) == {"a": 5, "b": 2}
+    with pytest.raises(SystemExit, match="best a is at an end"):
+        climb(ladders, lambda s: s["a"])
 
 
 def test_a_missed_goal_is_named():

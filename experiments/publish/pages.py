@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable
 
-from . import decoupling, robust, stock, tables, threats
+from . import decoupling, robust, search, stock, tables, threats
 from .cells import ROOT, groups_in
 
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "speed.md")
 _BUILDERS = vars(tables) | vars(robust) | vars(decoupling) | vars(stock) | vars(threats)
+_BUILDERS |= vars(search)
 _SLOT = re.compile(r"<!-- results: ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 

@@ -31,11 +31,13 @@ _VARIANTS = {
 
 
 def ranked(groups: Sequence[Group]) -> list[Group]:
-    """For each stream, by falling accuracy under PGD, with the ceilings last."""
-    return sorted(
-        groups,
-        key=lambda g: (_stream(g), g.method in _CEILINGS, -g.score("pgd", "acc").mean),
-    )
+    """For each stream, by falling accuracy under the sieve, then PGD, with the ceilings last."""
+
+    def key(group: Group) -> tuple[object, ...]:
+        scores = (group.score(name, "acc") for name in ("sieve", "pgd"))
+        return _stream(group), group.method in _CEILINGS, *(-s.mean if s else 0 for s in scores)
+
+    return sorted(groups, key=key)
 
 
 def scores(*folders: Sequence[Group], with_memory: bool = True) -> str:

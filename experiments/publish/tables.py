@@ -3,13 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 
 from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.report import Group
 from avalanche_dgp.harness.report.groups import describe
 from avalanche_dgp.harness.report.published import figures, paper_row
 
-from .cells import RESULTS, grid, method_name, score
+from .cells import RESULTS, grid, markdown, method_name, score
 
 _PAPERS = {"igr": "DGP", "none": "SD"}
 _STREAMS = {
@@ -78,3 +79,18 @@ def speed(file: str = "speed.json") -> str:
         rows.setdefault(row["work"], [ours]).append(ratio)
     table = [[work, ours, "; ".join(ratios)] for work, (ours, *ratios) in rows.items()]
     return f"{grid([['Work', 'Ours', 'That is'], *table])}\n\nMeasured on: {record['hardware']}."
+
+
+def learning(groups: Sequence[Group]) -> str:
+    """What each task had when it was learnt, and what the earlier ones have lost since."""
+    name = "pgd" if "pgd" in groups[0].evaluations else "clean"
+    key = "epochs" if len({group.config.epochs for group in groups}) > 1 else "later_lr"
+
+    def when_learnt(group: Group) -> str:
+        rows = [row[i] for run in group.runs for i, row in enumerate(run.matrices[name])]
+        return f"{fmean(rows):.1f}"
+
+    columns = {"Method": lambda g: method_name(g.method), f"`{key}`": lambda g: str(g.setting(key))}
+    columns |= {"When learnt": when_learnt, "At the end": score(name, "acc")}
+    in_order = sorted(groups, key=lambda group: (group.setting(key), group.method))
+    return markdown(in_order, columns | {"BWT": score(name, "bwt")})
