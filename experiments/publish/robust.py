@@ -65,14 +65,14 @@ def headline(groups: Sequence[Group]) -> str:
 
 def leads(groups: Sequence[Group]) -> str:
     """Over the rows that have several seeds."""
-    (ours,) = [g for g in groups if (g.method, g.defense) == ("soft-dgp", "adversarial")]
+    ours = ranked([group for group in groups if group.method.startswith("soft-dgp")])[0]
     names = [name for name in EVALUATIONS if name in ours.evaluations]
     rows = [
         [_row_name(other), *(_lead(ours, other, name) for name in names)]
         for other in ranked(groups)
         if other is not ours and len(other.runs) > 1
     ]
-    return grid([["Soft DGP's lead over", *map(EVALUATIONS.get, names)], *rows])
+    return grid([[f"{_row_name(ours)}'s lead over", *map(EVALUATIONS.get, names)], *rows])
 
 
 def ablation(groups: Sequence[Group]) -> str:
