@@ -25,7 +25,7 @@ from . import (
 )
 
 PARTS = ["steps", "trgp", "dropout", "update", "epoch", "adversarial", "metric", "attack"]
-PARTS += ["soft", "small", "replay", "scaling", "long", "ogd", "lora", "run"]
+PARTS += ["sieve", "soft", "small", "replay", "scaling", "long", "ogd", "lora", "run"]
 
 
 def main() -> None:
@@ -47,7 +47,8 @@ def main() -> None:
         "lora": lora.measure(options.rounds),
         "dropout": steps.measure_dropout(options.rounds),
         "adversarial": adversarial_epoch.measure(options.rounds, options.data),
-        "attack": attack.measure(options.data, options.out.parent / "speed"),
+        "attack": attack.measure(options.data, options.out.parent / "speed", "MLP"),
+        "sieve": attack.measure(options.data, options.out.parent / "speed", "AlexNet"),
         "update": memory_update.measure(options.rounds),
         "epoch": epoch.measure(options.rounds, options.data),
         "metric": metric.measure(options.rounds),

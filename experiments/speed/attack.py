@@ -34,9 +34,11 @@ def trained(name: str, data: Path, runs: Path) -> Path:
     return run_directory(config, runs)
 
 
-def measure(data: Path | None, runs: Path) -> Iterator[Ratio]:
+def measure(data: Path | None, runs: Path, network: str) -> Iterator[Ratio]:
     """Generated images would say nothing here, so this needs real data."""
     for name, (_, _, levels, size) in MODELS.items() if data else []:
+        if not name.startswith(network):
+            continue
         finished, found = load_run(trained(name, data, runs), data=data), {}
 
         def attacked(kind: type, finished=finished, found=found, levels=levels, size=size) -> None:
