@@ -8,6 +8,7 @@ from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.report import group_results
 from avalanche_dgp.harness.results import Result
 from avalanche_dgp.harness.run.catalog import options_in_effect
+from avalanche_dgp.methods.soft_dgp import SoftDGP
 from experiments.publish.cells import groups_in
 from experiments.publish.pages import PAGES, with_current_tables
 from experiments.publish.search import winners
@@ -45,6 +46,7 @@ def test_a_row_has_our_figure_and_budget_beside_the_papers():
 
 def test_the_robust_preset_has_what_its_search_chose():
     for method, best in winners(groups_in("robust-cifar100-search")).items():
+        assert best.pop("options.soft-dgp.stiffness", 2000) == SoftDGP.stiffness  # the default
         plain, chosen = (
             load_config("robust-split-cifar100", {"method": method, **own}) for own in ({}, best)
         )

@@ -40,7 +40,8 @@ class HoldPlugin(Plugin):
 
     def before_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         experience = strategy.experience
-        known = {t for m in per_task_modules(strategy.model) for t in m.known_train_tasks_labels}
+        parts: list[Any] = per_task_modules(strategy.model)
+        known = {task for part in parts for task in part.known_train_tasks_labels}
         has_labels = known and not online.Outlook.of(experience).repeats_labels
         if not has_labels or online.is_online(experience) or steps_by_itself(strategy):
             raise IncompatibleError(

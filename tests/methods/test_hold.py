@@ -53,11 +53,13 @@ def test_the_loss_gains_the_drift_of_each_old_tasks_features_in_turn():
     assert drifts[0] == 0 < 1e-4 < min(drifts[1:])
 
 
-@pytest.mark.parametrize("build", [mlp, network, lambda: MTSimpleMLP(24, 16)])
-def test_beside_soft_dgp_the_first_task_drifts_less(build):
+@pytest.mark.parametrize(
+    ("build", "first"), [(mlp, "auto"), (network, "auto"), (lambda: MTSimpleMLP(24, 16), "shared")]
+)
+def test_beside_soft_dgp_the_first_task_drifts_less(build, first):
     def drift(*others):
         torch.manual_seed(0)
-        plugins = [*others, SoftDGPPlugin(stiffness=0.1)]
+        plugins = [*others, SoftDGPPlugin(stiffness=0.1, first_layer=first)]
         strategy = strategy_of(build(), plugins, adam)
         strategy.train_epochs = 20
         return forgetting(strategy, TASKS[:2]).drift
