@@ -1,7 +1,5 @@
 """Distillation of the features that an old task's head reads."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,9 +13,11 @@ from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.integration.plugin import Plugin, Strategy, steps_by_itself
 from avalanche_dgp.integration.structure import per_task_modules
 from avalanche_dgp.methods.feature_hold import FirstWeights
+from avalanche_dgp.projection.method import ExtraLoss
 from avalanche_dgp.registry import METHODS
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.modes import evaluating
+from avalanche_dgp.runtime.patching import patched
 
 
 @METHODS.register("hold")
@@ -36,7 +36,7 @@ class HoldPlugin(Plugin):
     def __init__(self, *, weight: float = 3.0) -> None:
         super().__init__()
         self.weight = options.number("weight", weight)
-        self._extra_loss: Any = None
+        self._extra_loss: ExtraLoss | None = None
 
     def before_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         experience = strategy.experience
@@ -49,19 +49,12 @@ class HoldPlugin(Plugin):
                 "label, and a strategy with one loss, such as Naive. Otherwise leave it out."
             )
         if old := sorted(known - online.task_labels(experience)):
-            lifetimes(strategy).experience.enter_context(self._holding(strategy, old))
+            drift = partial(_drift, strategy, FirstWeights(strategy), dict.fromkeys(old))
+            lifetimes(strategy).experience.enter_context(patched(self, "_extra_loss", drift))
 
     def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         if self._extra_loss is not None:
             strategy.loss = strategy.loss + self.weight * self._extra_loss()
-
-    @contextmanager
-    def _holding(self, strategy: Strategy, tasks: list[int]) -> Iterator[None]:
-        self._extra_loss = partial(_drift, strategy, FirstWeights(strategy), dict.fromkeys(tasks))
-        try:
-            yield
-        finally:
-            self._extra_loss = None
 
 
 def _drift(strategy: Strategy, first: FirstWeights, heads: dict[int, nn.Module | None]) -> Tensor:
