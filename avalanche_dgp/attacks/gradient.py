@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from avalanche_dgp.attacks.base import BoundedAttack, Forward
-from avalanche_dgp.attacks.norms import per_sample
+from avalanche_dgp.attacks.norms import Ball, per_sample
 from avalanche_dgp.errors import DivergenceError, IncompatibleError, OptionError
 from avalanche_dgp.registry import ATTACKS
 from avalanche_dgp.runtime import options
@@ -52,18 +52,24 @@ class PGD(BoundedAttack):
         if not options.flag("keep_worst", self.keep_worst) and self.restarts > 1:
             raise OptionError("Restarts have no effect without keep_worst. Remove one of the two.")
 
+    @property
+    def stride(self) -> float:
+        return self.step_size or (7.5 if self.norm == "l1" else 2.5) * self.eps / self.steps
+
+    def start(self, ball: Ball, restart: int) -> Tensor:
+        if self.random_start or restart:  # the clean image again would repeat the first run
+            return ball.random_point(generator("pgd", self.seed, restart))
+        return ball.centre
+
     def perturb(self, forward: Forward, x: Tensor, y: Tensor) -> Tensor:
-        way = (7.5 if self.norm == "l1" else 2.5) * self.eps
-        step_size, ball, worst = self.step_size or way / self.steps, self.around(x), Worst(x)
+        ball, worst = self.around(x), Worst(x)
         for restart in range(self.restarts):
-            # A restart from the clean image again would repeat the first run.
-            is_random = self.random_start or restart
-            point = ball.random_point(generator("pgd", self.seed, restart)) if is_random else x
+            point = self.start(ball, restart)
             for _ in range(self.steps):
                 odds, gradient = odds_and_gradient(forward, point, y)
                 if self.keep_worst:
                     worst.offer(point, odds)
-                point = ball.step(point, gradient, step_size)
+                point = ball.step(point, gradient, self.stride)
             if not self.keep_worst:
                 return point
             worst.try_out(point, forward, y)

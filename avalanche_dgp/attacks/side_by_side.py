@@ -13,20 +13,16 @@ from avalanche_dgp.attacks.base import Forward
 from avalanche_dgp.attacks.gradient import Worst, log_odds
 from avalanche_dgp.runtime.patching import patched
 
-MOST_IMAGES = 28
+TARGETS, MOST_IMAGES = 9, 28
 _QUERIES_AT_ONCE = 16
 # The square covers this share of the image, and half as much after each of these queries.
 _FIRST_SHARE, _HALVINGS = 0.8, (10, 50, 200, 500, 1000, 2000, 4000)
 
 
 def side_by_side(ensemble: Any, x: Tensor, y: Tensor) -> Tensor:
-    logits, eps, apgd, fab = ensemble.model, ensemble.epsilon, ensemble.apgd_targeted, ensemble.fab
-    targets = log_odds(logits(x), y).topk(fab.n_target_classes).indices.T.flatten()
-    copies, labels = x.repeat(fab.n_target_classes, 1, 1, 1), y.repeat(fab.n_target_classes)
-    ensemble.apgd.loss, ensemble.apgd.seed = "ce", ensemble.seed
-    apgd.y_target, fab.target_class, usual = targets, 2, fab.get_diff_logits_grads_batch_targeted
-    apgd.init_hyperparam(copies)
-    found = [ensemble.apgd.perturb(x, y), apgd.attack_single_run(copies, labels)[-1]]
+    logits, eps, fab = ensemble.model, ensemble.epsilon, ensemble.fab
+    found, (copies, _, targets) = [both_apgds(ensemble, x, y)], _for_each_target(ensemble, x, y)
+    fab.target_class, usual = 2, fab.get_diff_logits_grads_batch_targeted
     with patched(fab, usual.__name__, lambda images, own, _: usual(images, own, targets)):
         found.append(fab.attack_single_run(copies, is_targeted=True))
     found.append(square(logits, x, y, eps, ensemble.square.n_queries))
@@ -34,6 +30,27 @@ def side_by_side(ensemble: Any, x: Tensor, y: Tensor) -> Tensor:
     for points in torch.cat(found).split(len(x)):  # FAB's may lie beyond the ball
         worst.try_out(points.clamp(x - eps, x + eps), logits, y)
     return worst.points
+
+
+def both_apgds(ensemble: Any, x: Tensor, y: Tensor) -> Tensor:
+    """APGD-CE, and then APGD-T on what is left. It serves L2 as well."""
+    logits, apgd = ensemble.model, ensemble.apgd_targeted
+    ensemble.apgd.loss, ensemble.apgd.seed = "ce", ensemble.seed
+    found = ensemble.apgd.perturb(x, y)
+    if (left := log_odds(logits(found), y).amax(1) < 0).any():
+        copies, labels, apgd.y_target = _for_each_target(ensemble, x[left], y[left])
+        apgd.init_hyperparam(copies)
+        worst = Worst(x[left])
+        for points in apgd.attack_single_run(copies, labels)[-1].split(len(worst.points)):
+            worst.try_out(points, logits, y[left])
+        found[left] = worst.points
+    return found
+
+
+def _for_each_target(ensemble: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    count = ensemble.fab.n_target_classes
+    targets = log_odds(ensemble.model(x), y).topk(count).indices.T.flatten()
+    return x.repeat(count, 1, 1, 1), y.repeat(count), targets
 
 
 def square(logits: Forward, x: Tensor, y: Tensor, eps: float, queries: int) -> Tensor:

@@ -9,12 +9,12 @@ from torch import Tensor
 from avalanche_dgp.attacks.autoattack import AutoAttack, run_ensemble
 from avalanche_dgp.attacks.base import BoundedAttack, Forward
 from avalanche_dgp.attacks.gradient import log_odds, nan_gradient_error, odds_and_gradient
-from avalanche_dgp.attacks.side_by_side import MOST_IMAGES, side_by_side
+from avalanche_dgp.attacks.side_by_side import MOST_IMAGES, TARGETS, side_by_side
 from avalanche_dgp.registry import ATTACKS
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.randomness import generator
 
-_UNTARGETED_STEPS, _FIRST_STEPS, _TARGETS = 10, 3, 9
+_UNTARGETED_STEPS, _FIRST_STEPS = 10, 3
 # The steps of each longer round, and the most targets that a sample has in it.
 _ROUNDS = [(20, 9), (100, 2)]
 # A longer round is expected to get at least this many times as far.
@@ -81,7 +81,7 @@ class _Search:
         return self._stands.nonzero()[:, 0]
 
     def aim_at_each_target(self) -> None:
-        for pairs in self._pairs(self._clean, _TARGETS).split(_BATCH, 1):
+        for pairs in self._pairs(self._clean, TARGETS).split(_BATCH, 1):
             self.climb(pairs[0], pairs[1], _FIRST_STEPS)
         for steps, n_targets in _ROUNDS:
             pairs = self._pairs(self._progress.masked_fill(self._clean.isinf(), -1), n_targets)

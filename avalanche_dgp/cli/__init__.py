@@ -11,6 +11,7 @@ from avalanche_dgp.cli.arguments import add_run_options as add_run_options
 from avalanche_dgp.cli.arguments import add_sweep_options as add_sweep_options
 from avalanche_dgp.cli.arguments import build_parser
 from avalanche_dgp.errors import DGPError, OptionError
+from avalanche_dgp.runtime.heap import keep_heap
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,6 +24,7 @@ def with_plain_errors(
     command: Callable[[argparse.Namespace], int], options: argparse.Namespace
 ) -> int:
     """Run a command, and show its errors and warnings as messages without tracebacks."""
+    keep_heap()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *rest: print(f"warning: {text}", file=sys.stderr)

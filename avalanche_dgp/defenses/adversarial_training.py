@@ -37,6 +37,7 @@ from avalanche_dgp.integration.lifetimes import lifetimes
 from avalanche_dgp.integration.plugin import Plugin, Strategy, class_names, refuse
 from avalanche_dgp.integration.replay import replayed_inputs_changed
 from avalanche_dgp.integration.structure import local_model
+from avalanche_dgp.layers.stem import fast_stems
 from avalanche_dgp.registry import DEFENSES
 from avalanche_dgp.runtime import options
 from avalanche_dgp.runtime.modes import constant_weights, evaluating
@@ -168,7 +169,12 @@ class AdversarialTrainingPlugin(Plugin):
             clean.clone(), y, _task_of(strategy, batch), batch.extras, torch.arange(len(x))
         )
         # In eval mode, so that the attack moves no running statistics.
-        with evaluating(model), constant_weights(model), ranges_noted(self._ranges):
+        with (
+            evaluating(model),
+            constant_weights(model),
+            fast_stems(model),
+            ranges_noted(self._ranges),
+        ):
             for part in batch.for_attacks():
                 if part.task not in self._logits:
                     self._logits[part.task] = ActiveLogits.find(

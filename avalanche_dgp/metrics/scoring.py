@@ -11,11 +11,13 @@ from torch import Tensor
 
 from avalanche_dgp.attacks.base import Attack, Forward, ball, budget_of, check_input, threat_of
 from avalanche_dgp.attacks.gradient import FGSM, log_odds, nan_gradient_error
+from avalanche_dgp.attacks.hastened import hastened
 from avalanche_dgp.errors import DataError, DivergenceError, IncompatibleError
 from avalanche_dgp.integration.adapter import ActiveLogits, predicting
 from avalanche_dgp.integration.batches import Batch, Samples, random_subset, task_batches
 from avalanche_dgp.integration.structure import local_model
 from avalanche_dgp.layers.cut import input_of, is_scaled_input
+from avalanche_dgp.layers.stem import fast_stems
 from avalanche_dgp.metrics.masking import (
     GradientCheck,
     require_own_predictions,
@@ -86,6 +88,7 @@ class Scorer:
         indices = order[torch.stack([*wanted.values()]).any(0)[order]].tolist()
         with (
             constant_weights(network),
+            fast_stems(network),
             evaluating(network),
             predicting(self._model),
             private_randomness("robustness", self._seed),
@@ -131,7 +134,8 @@ class Scorer:
             if chosen.any() and len(logits.units) > 1:
                 members = slice(None) if chosen.all() else chosen
                 x, labels = batch.x[members], y[members]
-                found = early[name][members] if name in early else _run(attack, logits, x, labels)
+                quick = hastened(attack, len(x), self._batch_size)
+                found = early[name][members] if name in early else _run(quick, logits, x, labels)
                 if not found.sum().isfinite():
                     raise nan_gradient_error()
                 with torch.no_grad():  # a tie, as of saturated outputs, is no win

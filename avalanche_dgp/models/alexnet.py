@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from avalanche_dgp.models.cpu_layers import Dropout, channels_last
+from avalanche_dgp.models.cpu_layers import Dropout, Flatten, channels_last
 from avalanche_dgp.models.network import Network, feature_count, standardize
 from avalanche_dgp.registry import MODELS
 from avalanche_dgp.runtime import options
@@ -50,7 +50,7 @@ class AlexNet(Network):
             if rate := self.dropout[i - 1]:
                 layers[f"dropout{i}"] = Dropout(rate)
             layers[f"pool{i}"] = self.pooling(2)
-        layers["flatten"] = nn.Flatten()
+        layers["flatten"] = Flatten()
         for i, inputs in enumerate([feature_count(input_shape, *layers.values()), units], start=4):
             layers[f"fc{i}"] = nn.Linear(inputs, units, bias=False)
             if self.batch_norm:

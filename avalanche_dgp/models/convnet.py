@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from avalanche_dgp.models.cpu_layers import channels_last
+from avalanche_dgp.models.cpu_layers import Flatten, channels_last
 from avalanche_dgp.models.network import Network, standardize
 from avalanche_dgp.models.per_task import PerTask
 from avalanche_dgp.registry import MODELS
@@ -38,7 +38,7 @@ class ConvNet(Network):
             layers[f"conv{i}"] = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
             layers[f"norm{i}"] = norm if first_layer == "shared" else PerTask(norm, init="copy")
             layers[f"relu{i}"] = nn.ReLU()
-        layers.update(pool=nn.AdaptiveAvgPool2d(2), flatten=nn.Flatten())
+        layers.update(pool=nn.AdaptiveAvgPool2d(2), flatten=Flatten())
         super().__init__(
             prepare=standardize(mean, std),
             first=nn.Conv2d(input_shape[0], filters[0], 4, stride=2, padding=1),

@@ -22,6 +22,16 @@ class Dropout(nn.Dropout):
         return x * mask.to(x.dtype).as_strided(x.shape, layout)
 
 
+class Flatten(nn.Flatten):
+    """Hands the gradient back with its channels last, as mixed orders slow pooling down."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and x.ndim == 4 and x.stride(1) == 1:
+            pixels = x.movedim(1, -1)
+            x = pixels.flatten(1).view(pixels.shape).movedim(-1, 1)
+        return super().forward(x)
+
+
 def channels_last(x: Tensor) -> Tensor:
     """The same images, in the memory order in which a CPU pools them fastest."""
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.is_cpu else x

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models import resnet18
 
 from avalanche_dgp.errors import OptionError
-from avalanche_dgp.models.cpu_layers import channels_last
+from avalanche_dgp.models.cpu_layers import Flatten, channels_last
 from avalanche_dgp.models.network import Network, feature_count, standardize
 from avalanche_dgp.registry import MODELS
 from avalanche_dgp.runtime import options
@@ -65,7 +65,7 @@ class ResNet18(Network):
         for i, (inputs, outputs) in enumerate(pairwise([40, 40, 80, 160, 320]), start=1):
             layers[f"module{i}"] = _BasicModule(inputs, outputs)
         # Rounding up lets 32 × 32 images through, which are one pixel wide by now.
-        layers.update(final_pool=nn.AvgPool2d(2, ceil_mode=True), flatten=nn.Flatten())
+        layers.update(final_pool=nn.AvgPool2d(2, ceil_mode=True), flatten=Flatten())
         body = nn.Sequential(layers)
         super().__init__(
             prepare=standardize(mean, std),

@@ -7,7 +7,7 @@ from torch import nn
 
 from avalanche_dgp import OGDPlugin, per_task_first_layer
 from avalanche_dgp.models import AlexNet, GPMAlexNet
-from avalanche_dgp.models.cpu_layers import Dropout, channels_last
+from avalanche_dgp.models.cpu_layers import Dropout, Flatten, channels_last
 from tests.support import benchmark_of, exact_dgp, random_tasks, relative, strategy_of, weights
 
 
@@ -77,3 +77,11 @@ def test_the_memory_order_changes_no_projected_step(plugin):
     plain = trained(torch.clone, [plugin()])
     assert relative(trained(channels_last, [plugin()]), plain) < 1e-9
     assert relative(trained(channels_last, []), plain) > 1e-4
+
+
+def test_flatten_keeps_the_values_and_hands_back_the_order_that_it_got():
+    x, upstream = channels_last(torch.randn(2, 3, 4, 5)).requires_grad_(), torch.randn(2, 60)
+    ours, torchs = (torch.autograd.grad(f(x), x, upstream)[0] for f in (Flatten(), nn.Flatten()))
+    assert Flatten()(x).equal(x.flatten(1))
+    assert ours.equal(torchs)
+    assert ours.stride() == x.stride() != torchs.stride()

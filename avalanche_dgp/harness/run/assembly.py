@@ -167,7 +167,7 @@ def build_strategy(
         optimizer = torch.optim.SGD(parameters, momentum=config.momentum, **rates)
     else:
         # One pass over the weights in place of ten, which only a large model notices.
-        rates["fused"] = sum(p.numel() for p in model.parameters()) > 10**6 or None
+        rates["fused"] = sum(p.numel() for p in model.parameters()) > 10**5 or None
         optimizer = _OPTIMIZERS[config.optimizer](parameters, **rates)
     is_joint = config.method == "joint"
     kind = next(filter(builds_strategy, plugins), _OneTaskAtATime)

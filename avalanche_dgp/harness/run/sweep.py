@@ -14,6 +14,7 @@ from avalanche_dgp.errors import DGPError, OptionError
 from avalanche_dgp.harness.config.files import load_whole_config
 from avalanche_dgp.harness.config.schema import Config
 from avalanche_dgp.harness.results import FILE_NAME, load_result, run_directory
+from avalanche_dgp.runtime.heap import keep_heap
 from avalanche_dgp.runtime.options import whole
 from avalanche_dgp.runtime.storage import PathLike
 
@@ -131,6 +132,7 @@ class _Work(submitit.helpers.Checkpointable):
         self.shared, self.threads, self.gpus = shared, threads, gpus
 
     def __call__(self, config: Config, device: str) -> str | None:
+        keep_heap()
         if self.gpus is not None:  # submitit hides them all, and CUDA has not looked yet
             os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus
         import torch
