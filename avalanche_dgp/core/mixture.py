@@ -40,19 +40,28 @@ class Mixture(NamedTuple):
     def joined(cls, parts: list["Mixture"]) -> "Mixture":
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
-    def draw(self, count: int, source: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """Inputs, labels and task labels."""
-        chosen = torch.multinomial(self.counts.float(), count, replacement=True, generator=source)
-        rank = self.factors.shape[1]
-        noise = torch.randn(count, rank, generator=source).to(self.factors)
-        rows = chosen[:, None] * rank + torch.arange(rank)
-        # A weighted sum of rows for each draw, without a copy of its Gaussian's factors.
+    def points(self, chosen: Tensor, noise: Tensor) -> Tensor:
+        """A point of each chosen Gaussian, for standard normal `noise` along its factors."""
+        rows = chosen[:, None] * noise.shape[1] + torch.arange(noise.shape[1])
+        # A weighted sum of rows for each point, without a copy of its Gaussian's factors.
         offsets = F.embedding_bag(
             rows, self.factors.flatten(0, 1), mode="sum", per_sample_weights=noise
         )
         x = self.means[chosen]
-        x.add_(offsets.view(x.shape)).clamp_(self.bounds[chosen, 0], self.bounds[chosen, 1])
-        return x, self.labels[chosen], self.tasks[chosen]
+        return x.add_(offsets.view(x.shape)).clamp_(self.bounds[chosen, 0], self.bounds[chosen, 1])
+
+
+def draw(parts: list[Mixture], count: int, source: torch.Generator) -> tuple[Tensor, ...]:
+    """Inputs, labels and task labels, as from the parts joined, which would copy them all."""
+    counts, labels, tasks = map(torch.cat, zip(*(part[-3:] for part in parts), strict=True))
+    chosen = torch.multinomial(counts.float(), count, replacement=True, generator=source)
+    noise = torch.randn(count, parts[0].factors.shape[1], generator=source).to(parts[0].factors)
+    x, start = noise.new_empty(count, *parts[0].means.shape[1:]), 0
+    for part in parts:
+        own = ((chosen >= start) & (chosen < start + len(part.means))).nonzero()[:, 0]
+        x[own] = part.points(chosen[own] - start, noise[own])
+        start += len(part.means)
+    return x, labels[chosen], tasks[chosen]
 
 
 def leading_factors(x: Tensor, rank: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_dgp.core.mixture import Mixture
+from avalanche_dgp.core.mixture import Mixture, draw
 from avalanche_dgp.errors import IncompatibleError, StateError
 from avalanche_dgp.integration import online
 from avalanche_dgp.integration.batches import (
@@ -72,14 +72,14 @@ class MomentReplayPlugin(Plugin):
         self.ratio, self.layer = None if ratio is None else options.positive("ratio", ratio), layer
         self.n_samples = options.sample_count(n_samples)
         self.seed = options.whole("seed", seed, low=0)
-        self.mixture: Mixture | None = None
+        self._parts: list[Mixture] = []
         self._draws: Iterator[tuple[Tensor, ...]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_draws": None}
 
     def state_dict(self) -> dict[str, Any]:
-        mixture = None if self.mixture is None else self.mixture._asdict()
+        mixture = Mixture.joined(self._parts)._asdict() if self._parts else None
         return {"format": FORMAT, "version": VERSION, "layer": self.layer, "mixture": mixture}
 
     def load_state_dict(self, state: Mapping[str, Any], model: nn.Module | None = None) -> None:
@@ -91,13 +91,13 @@ class MomentReplayPlugin(Plugin):
                 f"The state was saved with layer={state['layer']!r} and rank={rank}. Give the "
                 "plugin the same."
             )
-        self.mixture = mixture
+        self._parts = [] if mixture is None else [mixture]
 
     def stand_ins(self) -> list[tuple[Tensor, ...]]:
         """Drawn inputs of the earlier experiences, each with its class and task label."""
-        if self.mixture is None or self.layer is not None:
+        if not self._parts or self.layer is not None:
             return []
-        return [*zip(*self.mixture.draw(2000, generator("stand-ins", self.seed)), strict=True)]
+        return [*zip(*draw(self._parts, 2000, generator("stand-ins", self.seed)), strict=True)]
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         refuse(self, strategy, _REFUSALS)
@@ -118,12 +118,12 @@ class MomentReplayPlugin(Plugin):
             with evaluating(model):
                 below = Cut(model, self.layer).below(batch.call(strategy.model), batch.x)
             is_guarded = any(isinstance(plugin, ProjectionPlugin) for plugin in strategy.plugins)
-            if self.mixture is not None and not is_guarded:
+            if self._parts and not is_guarded:
                 life = lifetimes(strategy)
                 life.between("before_update", "after_update", partial(_held, below.values()))
                 life.experience.enter_context(statistics_held(model, below))
-        if self.mixture is not None:
-            self._draws = self._endless(self.mixture, strategy)
+        if self._parts:
+            self._draws = self._endless(self._parts, strategy)
 
     def before_training_iteration(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         if self._draws is not None and self.layer is None:
@@ -144,12 +144,12 @@ class MomentReplayPlugin(Plugin):
                 strategy.loss = strategy.loss + loss
 
     def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        self._draws, parts = None, [] if self.mixture is None else [self.mixture]
+        self._draws, parts = None, []
         with private_randomness(*self._seed):
             for key, members in self._classes.items():
                 x = self._rows(strategy, members)
                 parts.append(Mixture.fit(x, *key, rank=self.rank, clusters=self.clusters))
-        self.mixture = Mixture.joined(parts)
+        self._parts = [*self._parts, Mixture.joined(parts)]
 
     def _rows(self, strategy: Strategy, members: list[int]) -> Tensor:
         if self.layer is None:
@@ -160,15 +160,16 @@ class MomentReplayPlugin(Plugin):
             parts = [cut.features(b.call(strategy.model), b.x) for b in survey.batches(members)]
         return torch.cat(parts).float().cpu()
 
-    def _endless(self, mixture: Mixture, strategy: Strategy) -> Iterator[tuple[Tensor, ...]]:
+    def _endless(self, parts: list[Mixture], strategy: Strategy) -> Iterator[tuple[Tensor, ...]]:
         """Many batches are drawn at once, which is much cheaper."""
-        ratio = self.ratio or min(_MOST_DRAWS, len(mixture.labels.unique()) / len(self._classes))
+        labels = torch.cat([part.labels for part in parts])
+        ratio = self.ratio or min(_MOST_DRAWS, len(labels.unique()) / len(self._classes))
         size = max(1, round(ratio * strategy.train_mb_size))
         steps = strategy.train_epochs * len(strategy.dataloader)
-        count = size * max(1, min(steps, _VALUES_PER_DRAW // (size * mixture.means[0].numel())))
-        source = generator("draws", self.seed, len(mixture.means))
+        count = size * max(1, min(steps, _VALUES_PER_DRAW // (size * parts[0].means[0].numel())))
+        source = generator("draws", self.seed, len(labels))
         while True:
-            yield from zip(*(part.split(size) for part in mixture.draw(count, source)), strict=True)
+            yield from zip(*(own.split(size) for own in draw(parts, count, source)), strict=True)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A small MLP under SGD, where any overhead shows: soft DGP's step, and moment replay's task."""
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -33,16 +34,18 @@ def measure_soft(rounds: int) -> Iterator[Ratio]:
 def measure_moment_replay(rounds: int) -> Iterator[Ratio]:
     """A whole task of 1,600 images, from its draws to its new Gaussians."""
     config, benchmark, model = setup("MLP", 1600, **_SHARED, n_tasks=100)
-    plugin, states = MomentReplayPlugin(), {}
-    strategy = build_strategy(config, model, [plugin], torch.device("cpu"))
+    strategy, before = (
+        build_strategy(config, model, [MomentReplayPlugin()], torch.device("cpu")),
+        {},
+    )
     for number, experience in enumerate(benchmark.train_stream, start=1):
         if number in (10, 100):
-            states[number] = plugin.state_dict()
+            before[number] = copy.deepcopy(strategy)
         strategy.train(experience)
 
     def task(number: int) -> float:
-        plugin.load_state_dict(states[number])
-        return seconds(lambda: strategy.train(benchmark.train_stream[number - 1]))
+        own = copy.deepcopy(before[number])
+        return seconds(lambda: own.train(benchmark.train_stream[number - 1]))
 
-    times = in_turns({str(number): partial(task, number) for number in states}, rounds)
+    times = in_turns({str(number): partial(task, number) for number in before}, 3 * rounds)
     yield Ratio("Task 100 of moment replay, MLP", "task 10", times["100"], times["10"], "s", 1.3)

@@ -29,7 +29,7 @@ from avalanche_dgp import (
 from avalanche_dgp.attacks import FGSM, PGD, Patch, Spatial
 from avalanche_dgp.attacks.base import ball
 from avalanche_dgp.benchmarks import load_digits, permuted_benchmark, split_benchmark
-from avalanche_dgp.core.mixture import Mixture
+from avalanche_dgp.core.mixture import Mixture, draw
 from avalanche_dgp.errors import IncompatibleError
 from avalanche_dgp.metrics import measure_robustness
 from avalanche_dgp.models import MLP
@@ -178,7 +178,7 @@ def test_a_copy_routes_by_itself_and_an_interrupted_task_leaves_no_route():
 
 def test_draws_have_the_moments_of_the_samples():
     x = torch.randn(4000, 2) @ torch.randn(2, 6) + torch.arange(6)
-    drawn, labels, _ = Mixture.fit(x, 7, 0, rank=2, clusters=1).draw(20_000, torch.Generator())
+    drawn, labels, _ = draw([Mixture.fit(x, 7, 0, rank=2, clusters=1)], 20_000, torch.Generator())
     assert torch.allclose(drawn.mean(0), x.mean(0), atol=0.1)
     assert (drawn.T.cov() - x.T.cov()).norm() < 0.05 * x.T.cov().norm()
     assert set(labels.tolist()) == {7}
@@ -199,7 +199,7 @@ def test_rehearsal_from_moments_keeps_old_classes(split, layer, least):
     plugin = MomentReplayPlugin(rank=8, layer=layer)
     assert mean_accuracy(growing(), [plugin], split)["clean"] > least
     assert mean_accuracy(growing(), [], split)["clean"] < 0.45
-    assert plugin.mixture.counts.min() >= 20
+    assert plugin.state_dict()["mixture"]["counts"].min() >= 20
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -221,7 +221,7 @@ def test_adversarial_training_attacks_the_draws_too(order):
 def test_version_1_of_the_moments_opens():
     plugin = MomentReplayPlugin(rank=2)
     plugin.load_state_dict(torch.load(ROOT / "tests/samples/moment-replay-v1.pt"))
-    assert plugin.mixture.draw(50, torch.Generator())[1].unique().tolist() == [0, 1, 2]
+    assert {int(label) for _, label, _ in plugin.stand_ins()} == {0, 1, 2}
 
 
 @pytest.mark.parametrize("kind", [DGPPlugin, GPMPlugin, SoftDGPPlugin])
@@ -250,3 +250,16 @@ def test_flairs_loss_is_its_formula():
     expected += 0.8 * bce(p[:, :2], old(attacked).sigmoid()[:, :2].detach())
     expected += 30 * (theirs * (theirs / ours).log()).sum(1).mean()
     assert loss == pytest.approx(float(expected), abs=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_draws_from_parts_are_those_from_the_parts_joined(count):
+    parts = [
+        Mixture.fit(i + torch.rand(50 * i, 2, 3), i, -i, rank=2, clusters=3) for i in (1, 3, 2)
+    ]
+    ours, joined = (
+        draw(each, count, torch.Generator().manual_seed(0))
+        for each in (parts, [Mixture.joined(parts)])
+    )
+    torch.testing.assert_close(ours, joined, rtol=0, atol=0)
+    assert ours[0].floor().eq(ours[1][:, None, None]).all()
