@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from avalanche_dgp.models.per_task import PerTask
 from avalanche_dgp.projection.rules import Rules
 from avalanche_dgp.runtime.patching import patched
 
@@ -22,7 +23,8 @@ class Guard:
         self._names = {tensor: name for name, tensor in tensors_of(model).items()}
         self._still = [*rules.held, *own_buffers(model, statistics).values()]
         watched = [*(p for c in self._constraints for p in c.parameters), *self._still]
-        self.start = {tensor: tensor.detach().clone() for tensor in watched}
+        lazy = _weights_per_task(model) & {*rules.held}
+        self.start = {t: _copy_on_write(t) if t in lazy else t.detach().clone() for t in watched}
 
     @torch.no_grad()
     def take_back(self) -> list[str]:
@@ -51,6 +53,23 @@ class Guard:
                 if has_leaked or (constraint.is_hard and parameter.requires_grad):
                     now(parameter).copy_(right)
         return [self._names.get(tensor, "a tensor outside the model") for tensor in moved]
+
+
+def _weights_per_task(model: nn.Module) -> set[Tensor]:
+    """These grow with the stream. Only torch's own kernels are known to take a lazy copy."""
+    layers = [own for m in model.modules() if isinstance(m, PerTask) for own in m.copies]
+    return {m.weight for m in layers if type(m) is nn.Linear or type(m) is nn.Conv2d}
+
+
+def _copy_on_write(tensor: Tensor) -> Tensor:
+    """It takes no memory until someone writes. The tensor then moves, which a view from outside
+    torch would not survive, so it must be its memory's only user."""
+    if type(tensor) is nn.Parameter and tensor.is_cpu and tensor.requires_grad:
+        storage = tensor.untyped_storage()
+        is_only_user = torch._C._storage_Use_Count(storage._cdata) == 2  # `storage` is the other
+        if is_only_user and storage.resizable() and not (tensor.is_shared() or tensor.is_pinned()):
+            return torch._lazy_clone(tensor.detach())
+    return tensor.detach().clone()
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -30,7 +30,6 @@ from avalanche_dgp.projection.shortcuts.unobserved import CALLBACKS
 from avalanche_dgp.projection.state import Checksums, Memory, ProjectionState
 from avalanche_dgp.projection.task import Task
 from avalanche_dgp.runtime import options
-from avalanche_dgp.runtime.heap import trim_heap
 from avalanche_dgp.runtime.options import LayerShares, Patterns
 from avalanche_dgp.runtime.storage import PathLike, load_tensors, save_tensors
 
@@ -260,7 +259,6 @@ class ProjectionPlugin(Plugin):
     def _drop_task(self) -> None:
         if self._task is not None:  # a cycle, which would keep its copy of the weights alive
             self._task.steps = None
-            trim_heap()
         self._task = self._ending = self._checksums = None
 
     def _options(self) -> dict[str, str]:

@@ -309,3 +309,22 @@ def test_a_finished_task_lets_go_of_its_copy_of_the_weights():
         assert len(guards) == 1
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("is_viewed", [False, True])
+@pytest.mark.parametrize("through", [torch.Tensor.detach, lambda p: p.detach().numpy()])
+def test_an_old_first_layer_is_copied_only_when_written_and_is_taken_back(through, is_viewed):
+    def write(strategy):
+        assert torch._C._is_cow_tensor(old) != is_viewed
+        through(old)[0] += 1
+
+    model = dgp.per_task_first_layer(mlp().double())
+    strategy, stream = strategy_of(model, [exact_dgp()]), benchmark_of(TASKS).train_stream
+    strategy.train(stream[0])
+    old = next(model.parameters())
+    before, view = old.detach().clone(), old.detach().numpy() if is_viewed else None
+    strategy.plugins.insert(0, plugin_with(after_training_exp=write))
+    with pytest.warns(ProjectionWarning, match="taken back"):
+        strategy.train(stream[1])
+    assert old.equal(before)
+    assert view is None or view.ctypes.data == old.data_ptr()
