@@ -5,8 +5,8 @@ from torch import Tensor
 
 from avalanche_dgp.runtime import shortcuts
 
-# Up to this many entries in a matrix, oneDNN's overhead outweighs its gain.
-_LARGE = 2**16
+# Up to this many entries in a matrix, or multiplications, oneDNN's overhead outweighs its gain.
+_LARGE, _MANY_MULTIPLICATIONS = 2**16, 2**20
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class FixedMatrix:
 
 
 def _is_large(left: Tensor, right: Tensor) -> bool:
-    return left.numel() * right.numel() > 0 and _suits_onednn(
+    return len(left) * right.numel() > _MANY_MULTIPLICATIONS and _suits_onednn(
         left, len(left) * right.shape[1], right.numel()
     )
 

@@ -40,6 +40,11 @@ class Projector:
         strength = None if self.strength is None else 1 - (1 - self.strength).square()
         return Projector(self.basis, strength, self.scale**2)
 
+    def damped(self) -> "Projector":
+        """It removes what this one removes, after one more pass through it. For a scale of 1."""
+        strength = torch.ones(self.basis.shape[1]) if self.strength is None else self.strength
+        return Projector(self.basis, strength * (1 - strength))
+
     def matrix(self) -> Tensor:
         removed = self.basis if self.strength is None else self.basis * self.strength
         return self.scale * (torch.eye(len(removed), dtype=removed.dtype) - removed @ self.basis.T)
@@ -96,6 +101,7 @@ class GroupProjectors:
         dtype: torch.dtype,
     ) -> None:
         self._sources, self.is_hard = projectors, all(p.is_hard for p in projectors.values())
+        self.scale = next((p.scale for p in projectors.values() if p.scale != 1), 1)
         matrices = torch.stack([projector.matrix() for projector in projectors.values()])
         every = torch.eye(matrices.shape[1], dtype=matrices.dtype).repeat(groups, 1, 1)
         every[list(projectors)] = matrices

@@ -7,7 +7,7 @@ stride as further channels, which turns the gradient into an ordinary convolutio
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,7 @@ _MOST_CHANNELS = 4
 def fast_stems(model: nn.Module) -> Iterator[None]:
     """It acts wherever a stem's weights need no gradient, as in an attack."""
     with ExitStack() as patches:
-        for layer in filter(_is_stem, model.modules()):
+        for layer in cast(Iterator[nn.Conv2d], filter(_is_stem, model.modules())):
             convolve = partial(_convolve, layer, layer._conv_forward)
             patches.enter_context(patched(layer, "_conv_forward", convolve))
         yield

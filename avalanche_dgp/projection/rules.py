@@ -76,7 +76,6 @@ class Pull:
     constraint: Constraint
     rate: float
     origins: list[Tensor]
-    is_projected: bool = False
     steps: int = 0
 
     def add(self) -> None:
@@ -84,9 +83,9 @@ class Pull:
         if self.steps == 1 or self.steps % _STEPS_PER_PULL == 0:
             changes = [now - then for now, then in zip(parameters, self.origins, strict=True)]
             self.constraint.project_(allowed := [change.clone() for change in changes])
-            self._resisted = [whole - part for whole, part in zip(changes, allowed, strict=True)]
-            if self.is_projected:
-                self.constraint.project_(self._resisted)
+            self._resisted = [
+                whole.sub_(part) for whole, part in zip(changes, allowed, strict=True)
+            ]
         for parameter, resisted in zip(parameters, self._resisted, strict=True):
             if parameter.grad is not None:
                 parameter.grad.add_(resisted, alpha=self.rate)

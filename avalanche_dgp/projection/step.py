@@ -1,7 +1,7 @@
 """One training step under the rules."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from avalanche.training.templates import SupervisedTemplate
@@ -48,7 +48,7 @@ class Steps:
                 add_to_gradients()
             for pull in self._rules.pulls:
                 pull.add()
-        with self._corrected():
+        with self._corrected() if self._rules.on_step else nullcontext():
             yield  # the optimizer steps
 
     @contextmanager

@@ -4,6 +4,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from avalanche.core import SupervisedPlugin
 
 from avalanche_dgp.benchmarks import ImageData, Images
+from avalanche_dgp.core.projector import CompiledProjector, Projector
 from avalanche_dgp.harness.config.files import load_config
 from avalanche_dgp.harness.config.schema import Config
 from avalanche_dgp.harness.run import assembly
@@ -84,6 +86,16 @@ def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def product_milliseconds(rows: int, basis: torch.Tensor, strength: float = 1) -> float:
+    """One bare projection of so many rows, with nothing of a step around it."""
+    projector = Projector(basis, torch.full(basis.shape[1:], strength))
+    compiled = CompiledProjector(projector, torch.device("cpu"), torch.float32)
+    x = torch.randn(rows, len(basis))
+    return 1000 * statistics.median(
+        seconds(partial(compiled.project_, x.clone())) for _ in range(15)
+    )
 
 
 def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:

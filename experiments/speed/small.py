@@ -10,7 +10,7 @@ import torch
 from avalanche_dgp import MomentReplayPlugin, SoftDGPPlugin
 from avalanche_dgp.harness.run.assembly import build_strategy
 
-from .setups import Ratio, Stopwatch, in_turns, seconds, setup, task_of_a_copy
+from .setups import Ratio, Stopwatch, in_turns, product_milliseconds, seconds, setup, task_of_a_copy
 
 _SHARED = {"first_layer": "shared", "scenario": "domain"}
 
@@ -29,6 +29,9 @@ def measure_soft(rounds: int) -> Iterator[Ratio]:
     times = in_turns(contenders, 3 * rounds)
     work = "Step of soft DGP, 784-100-100-10 MLP, batch 10, sgd"
     yield Ratio(work, "unprojected", times["soft"], times["plain"], "ms", 1.4)
+    batch, whole = (product_milliseconds(rows, torch.eye(785), 0.5) for rows in (10, 100))
+    work = "Its first layer's products alone: the batch's, and a sixteenth of the pull's"
+    yield Ratio(work, "an unprojected step", batch + whole / 16, times["plain"], "ms", None)
 
 
 def measure_moment_replay(rounds: int) -> Iterator[Ratio]:

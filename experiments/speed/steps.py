@@ -12,7 +12,15 @@ from avalanche_dgp.harness.config import load_config
 from avalanche_dgp.harness.run.assembly import build_benchmark, build_model, build_strategy
 from avalanche_dgp.harness.run.catalog import build_plugins
 
-from .setups import Ratio, Stopwatch, generated_data, in_turns, setup, task_of_a_copy
+from .setups import (
+    Ratio,
+    Stopwatch,
+    generated_data,
+    in_turns,
+    product_milliseconds,
+    setup,
+    task_of_a_copy,
+)
 from .textbook import DenseProjection
 
 
@@ -31,7 +39,7 @@ CASES = [
     Case("AlexNet", 64, "sgd", 6, None),
     *(Case("AlexNet", 10, name, 14, 1.3) for name in ("adam", "adamw")),
     *(Case("AlexNet", 64, name, 10, 1.15) for name in ("adam", "adamw")),
-    *(Case("ResNet18", 10, name, 14, 1.4) for name in ("sgd", "adam")),
+    *(Case("ResNet18", 10, name, 14, limit) for name, limit in (("sgd", 1.4), ("adam", 1.3))),
     *(Case("ResNet18", 64, name, 6, 1.15) for name in ("sgd", "adam")),
     # Half of the layer is our dearest case, and 224 about what the first task of MNIST leaves.
     # The MLP's contenders are close and its rounds are short, so it gets more of them.
@@ -49,6 +57,11 @@ def measure(rounds: int) -> Iterator[Ratio]:
         yield Ratio(work, "unprojected", times["ours"], times["unprojected"], "ms", case.limit)
         limit = 1 / 3.5 if case == CASES[0] else 1
         yield Ratio(work, "textbook", times["ours"], times["textbook"], "ms", limit)
+        if case[:3] == ("ResNet18", 10, "adam"):
+            work = "Its correction's products alone"
+            yield Ratio(
+                work, "an unprojected step", times["bare"], times["unprojected"], "ms", None
+            )
 
 
 def _compare(case: Case, rounds: int) -> dict[str, float]:
@@ -79,7 +92,12 @@ def _compare(case: Case, rounds: int) -> dict[str, float]:
         return watch.milliseconds()
 
     contenders = {"unprojected": list, "textbook": lambda: [textbook], "ours": ours}
-    return in_turns({name: partial(time_steps, make) for name, make in contenders.items()}, rounds)
+    times = in_turns({name: partial(time_steps, make) for name, make in contenders.items()}, rounds)
+    bare = [
+        product_milliseconds(len(model.get_submodule(name).weight), memory["pool.basis"])
+        for name, memory in state["memories"].items()
+    ]
+    return times | {"bare": sum(bare)}
 
 
 def measure_trgp(rounds: int) -> Iterator[Ratio]:

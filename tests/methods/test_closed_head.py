@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from avalanche.models import IncrementalClassifier
+from avalanche.training import Naive
 from avalanche.training.plugins import LwFPlugin, ReplayPlugin
 from hypothesis import given
 from hypothesis import strategies as st
@@ -165,6 +166,18 @@ def test_attacked_features_of_adapters_are_held_to_the_old_clean_ones(head_first
     assert added == pytest.approx(expected, rel=1e-3)
     assert min(expected) > 1
     assert not {"forward", "criterion"} & {*vars(strategy)}
+
+
+def test_a_strategy_that_skips_forward_is_refused_by_the_hold():
+    class Direct(Naive):
+        def training_epoch(self, **kwargs):
+            self.mbatch = next(iter(self.dataloader))
+            self._unpack_minibatch()
+            self.mb_output = self.model(self.mb_x)
+            self.criterion()
+
+    with pytest.raises(IncompatibleError, match=r"Direct does not call forward.*hold=0"):
+        strategy_of(adapted(), [ClosedFormHeadPlugin()], kind=Direct).train(STREAM.train_stream[0])
 
 
 def test_attacks_can_use_its_scores():

@@ -1,6 +1,7 @@
 """Each shortcut gives what the plain path gives."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import EWCPlugin
 from torch import nn
 
-from avalanche_dgp import DGPPlugin, IGRPlugin, SGPPlugin, without_shortcuts
+from avalanche_dgp import DGPPlugin, IGRPlugin, SGPPlugin, SoftDGPPlugin, without_shortcuts
 from avalanche_dgp.projection.shortcuts import thin_gradient
 from avalanche_dgp.runtime import shortcuts
 from tests.support import benchmark_of, mlp, random_tasks, relative, strategy_of, weights
@@ -93,3 +94,16 @@ def test_a_step_never_reads_a_value_back_from_the_device(taken):
     operations = {event.name for event in strategy.plugins[2].profile.events()}
     assert "aten::addmm_" in operations
     assert not operations & {"aten::item", "aten::nonzero", "aten::_unique2"}
+
+
+@pytest.mark.parametrize("scale", [1, 0.5])
+def test_the_pull_passes_the_projector_as_the_step_does(scale, taken):
+    class Scaled(SoftDGPPlugin):
+        def projector(self, memory):
+            return replace(super().projector(memory), scale=scale)
+
+    model = mlp().double()
+    with without_shortcuts():
+        plain = trained(model, [Scaled(first_layer="shared")], train_epochs=20)
+    assert relative(trained(model, [Scaled(first_layer="shared")], train_epochs=20), plain) < 1e-7
+    assert ("gradient only" in taken) == (scale == 1)

@@ -1,19 +1,21 @@
 """Where the step is a multiple of the gradient, projecting the gradient is enough."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_dgp.core.projector import Projector
 from avalanche_dgp.integration.plugin import Strategy, overrides, steps_by_itself
-from avalanche_dgp.projection.rules import Constraint, LayerConstraint, Rules
+from avalanche_dgp.projection.rules import Constraint, LayerConstraint, Pull, Rules
 from avalanche_dgp.runtime import shortcuts
 from avalanche_dgp.runtime.modes import full_precision
 
 
 def gradient_only(rules: Rules, strategy: Strategy) -> Rules:
-    suited = [c for c in rules.on_step if _step_follows_gradient(strategy, c)]
+    scaled = [pull.constraint for pull in rules.pulls if not _has_unit_scale(pull.constraint)]
+    suited = [c for c in rules.on_step if c not in scaled and _step_follows_gradient(strategy, c)]
     if not (suited and shortcuts.take("gradient only")):
         return rules
     moved: dict[Constraint, Constraint] = {}
@@ -28,9 +30,18 @@ def gradient_only(rules: Rules, strategy: Strategy) -> Rules:
     return replace(
         rules,
         on_gradient=[*({c: c for c in rules.on_gradient} | moved).values()],
-        pulls=[replace(pull, is_projected=pull.constraint in moved) for pull in rules.pulls],
+        pulls=[_projected(pull) if pull.constraint in moved else pull for pull in rules.pulls],
         on_step=[constraint for constraint in rules.on_step if constraint not in moved],
     )
+
+
+def _has_unit_scale(constraint: Constraint) -> bool:
+    return isinstance(constraint, LayerConstraint) and constraint.projector.scale == 1
+
+
+def _projected(pull: Any) -> Pull:
+    """The pull is part of the step, so it too must pass the projector."""
+    return replace(pull, constraint=pull.constraint.changed(Projector.damped))
 
 
 def _step_follows_gradient(strategy: Strategy, constraint: Constraint) -> bool:

@@ -69,7 +69,7 @@ class _ThinLayer:
         """To the projected `.grad`, which holds whatever reached the layer in another way."""
         if not self.factors:
             return
-        deltas, rows = (torch.cat(parts) for parts in zip(*self.factors, strict=True))
+        deltas, rows = map(torch.cat, zip(*self.factors, strict=True))
         self.factors, parameters = [], self.layer.parameters
         columns = self._projector.project_(rows).split([p[0].numel() for p in parameters], dim=1)
         for parameter, part in zip(parameters, columns, strict=True):
