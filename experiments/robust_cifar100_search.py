@@ -52,7 +52,7 @@ LADDERS = {
     "separate": {"lr": Ladder(_RATES, 0.003)},
 }
 # More tasks may need more protection, so on all ten the first setting rises while it gains.
-_ON_TEN_TASKS = ("soft-dgp+hold", "soft-dgp", "sgp")
+_ON_TEN_TASKS = ("soft-dgp+hold", "soft-dgp", "sgp", "lwf", "gpm", "dgp", "ewc")
 TRIAL = {"validation": 0.2, "n_tasks": 5, "attacks": ["pgd"]}
 TRIAL |= {"attack_settings.pgd.schedule": "last"}
 

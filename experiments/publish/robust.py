@@ -24,6 +24,7 @@ _CEILINGS = ("separate", "joint")
 _DEFENCES = {"trades": ", with TRADES", "none": ", undefended"}
 _VARIANTS = {
     "AttackedMoments": "Moments of attacked inputs",
+    "Averaged": "Averaged weights",
     "Cut": "A cut in place of strengths",
     "BothSides": "The output side weighted too",
     "StepOnly": "The gradient left alone",
@@ -80,6 +81,19 @@ def ablation(groups: Sequence[Group]) -> str:
     columns: dict[str, Column] = {"Change": lambda g: _VARIANTS[g.method], "Seeds": seed_count}
     columns |= {EVALUATIONS[n]: partial(_lead, other=whole, name=n) for n in ("clean", "pgd")}
     return markdown([group for group in ranked(groups) if group is not whole], columns)
+
+
+def gains(groups: Sequence[Group]) -> str:
+    """Of each variant over the method that it changes."""
+    plain = {group.method: group for group in groups}
+    rows = [["Method", "Change", "Seeds", "Clean", "PGD"]]
+    for group in ranked(groups):
+        variant, _, rest = group.method.partition("+")
+        if variant in _VARIANTS:
+            base = plain.get(rest) or plain[f"soft-dgp+{rest}"]
+            added = [_lead(group, base, name) for name in ("clean", "pgd")]
+            rows.append([_row_name(base), _VARIANTS[variant], seed_count(group), *added])
+    return grid(rows)
 
 
 def stiffness(groups: Sequence[Group]) -> str:
