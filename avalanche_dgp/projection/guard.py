@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from avalanche_dgp.models.per_task import PerTask
 from avalanche_dgp.projection.rules import Rules
+from avalanche_dgp.runtime import shortcuts
 from avalanche_dgp.runtime.patching import patched
 
 # A leak below this share of the weights' norm may be the round-off of a long task.
@@ -67,7 +68,8 @@ def _copy_on_write(tensor: Tensor) -> Tensor:
     if type(tensor) is nn.Parameter and tensor.is_cpu and tensor.requires_grad:
         storage = tensor.untyped_storage()
         is_only_user = torch._C._storage_Use_Count(storage._cdata) == 2  # `storage` is the other
-        if is_only_user and storage.resizable() and not (tensor.is_shared() or tensor.is_pinned()):
+        is_plain = storage.resizable() and not (tensor.is_shared() or tensor.is_pinned())
+        if is_only_user and is_plain and shortcuts.take("copy on write"):
             return torch._lazy_clone(tensor.detach())
     return tensor.detach().clone()
 

@@ -17,7 +17,7 @@ def take(name: str) -> bool:
 
 @contextmanager
 def without_shortcuts() -> Iterator[None]:
-    """Within it, projection computes everything in the plain way: slower, with the same result."""
+    """Within it, steps and attacks take the plain way: slower, with the same result."""
     global _are_on
     before, _are_on = _are_on, False
     try:
