@@ -50,6 +50,21 @@ def test_plugin_state_loads_with_weights_only_and_follows_the_model(tmp_path):
     torch.testing.assert_close(model(x).cpu(), old, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "method", [dgp.DGPPlugin, dgp.SoftDGPPlugin, dgp.OGDPlugin, dgp.SGPPlugin, dgp.OWMPlugin]
+)
+def test_a_state_dict_copies_no_memory_and_outlasts_further_training(method):
+    strategy, stream = strategy_of(mlp(), [plugin := method()]), benchmark_of(random_tasks())
+    strategy.train(stream.train_stream[0])
+    taken = plugin.state_dict()["memories"]
+    before = copy.deepcopy(taken)
+    assert all(t is plugin.state.memories[n][k] for n in taken for k, t in taken[n].items())
+    strategy.train(stream.train_stream[1])
+    torch.testing.assert_close(taken, before, rtol=0, atol=0)
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(plugin.state.memories, before)
+
+
 def test_state_in_the_middle_of_an_online_task(tmp_path):
     task = benchmark_of(random_tasks(sizes=(12,))).train_stream
     first, *rest = split_online_stream(task, 4, access_task_boundaries=True)

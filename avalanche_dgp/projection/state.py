@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -58,7 +58,10 @@ class ProjectionState:
     revisits: bool = False
 
     def to_dict(self, method: str) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, "method": method, **asdict(self)}
+        """As in torch's own, the memories' tensors are not copied, for they may take gigabytes."""
+        memories = {name: dict(memory) for name, memory in self.memories.items()}
+        content = asdict(replace(self, memories={})) | {"memories": memories}
+        return {"format": FORMAT, "version": VERSION, "method": method, **content}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], method: str) -> "ProjectionState":
