@@ -67,9 +67,10 @@ def _felt_outside(
 ) -> list[LinearMap]:
     """Finds what the graph misses, such as a detached weight: it is wrong between its calls."""
     true: dict[Tensor, Tensor] = {p: p.data for layer in layers for p in layer.parameters}
-    # One wrong value serves all of a kind, such as the first layers of many tasks.
+    # One wrong value serves all of a kind, such as the first layers of many tasks. Its odd
+    # offset keeps it apart from weights that start at 0 or 1.
     kinds = {p: (p.shape, p.stride(), p.dtype, p.device) for p in true}
-    wrong = {kind: 1 - 2 * true[p] for kind, p in {k: p for p, k in kinds.items()}.items()}
+    wrong = {kind: 0.73 - 2 * true[p] for kind, p in {k: p for p, k in kinds.items()}.items()}
 
     def switch(parameter: Tensor, is_inside: bool) -> None:
         parameter.data = true[parameter] if is_inside else wrong[kinds[parameter]]

@@ -35,7 +35,8 @@ def test_pgd_breaks_the_same_samples_in_fewer_passes(norm, eps, step_size, wrap)
     )
     assert 20 < expected.sum() < 180
     assert stands.equal(expected)
-    assert sum(sizes) < 0.88 * sum(all_sizes)
+    assert sum(sizes[:-1]) < 0.88 * sum(all_sizes)
+    assert sizes[-1] == 200  # the check of its breaks
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.012), ("l2", 0.05)])
@@ -71,3 +72,14 @@ def test_what_it_cannot_vouch_for_stays_as_it_is():
     with without_shortcuts():
         assert hastened(quick, 1, 64) is quick
     assert hastened(quick, 1, 64) is not quick
+
+
+def test_a_break_that_holds_only_in_a_smaller_batch_is_followed_up():
+    """As in half precision, whose rounding varies with the batch."""
+
+    def model(z):
+        return torch.cat([0 * z, z - 0.5 + 0.03 * (len(z) < 64)], dim=1)
+
+    x, y = torch.tensor([0.495, 0.42]).repeat(32)[:, None], torch.zeros(64).long()
+    attack = PGD(eps=0.1, step_size=0.01, steps=10, random_start=False)
+    assert not outcome(hastened(attack, 64, 64), model, x, y)[0].any()
