@@ -66,7 +66,8 @@ def headline(groups: Sequence[Group]) -> str:
 
 def leads(groups: Sequence[Group]) -> str:
     """Over the rows that have several seeds."""
-    ours = ranked([group for group in groups if group.method.startswith("soft-dgp")])[0]
+    by_name = {group.method: group for group in groups if group.defense == "adversarial"}
+    ours = by_name.get("soft-dgp+hold") or by_name["soft-dgp"]
     names = [name for name in EVALUATIONS if name in ours.evaluations]
     rows = [
         [_row_name(other), *(_lead(ours, other, name) for name in names)]
